@@ -1,0 +1,87 @@
+"""Argument checks. Each error names the argument, the value received and what is allowed."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+import numpy as np
+
+
+def refuse(name: str, value: Any, allowed: str) -> NoReturn:
+    raise ValueError(f"`{name}` must be {allowed}. Received: {name}={value!r}")
+
+
+def integer(name: str, value: Any, minimum: int | None = 1, maximum: int | None = None) -> int:
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if (
+        not whole
+        or isinstance(value, bool)
+        or (minimum is not None and value < minimum)
+        or (maximum is not None and value > maximum)
+    ):
+        bounds = f" of at least {minimum}" if maximum is None else f" from {minimum} to {maximum}"
+        refuse(name, value, "an integer" + ("" if minimum is None else bounds))
+    return int(value)
+
+
+def optional_integer(
+    name: str, value: Any, minimum: int = 1, maximum: int | None = None
+) -> int | None:
+    return None if value is None else integer(name, value, minimum, maximum)
+
+
+def number(
+    name: str, value: Any, allowed: str = "", holds: Callable[[float], bool] = lambda _: True
+) -> float:
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    if not (real and math.isfinite(value) and holds(value)):
+        refuse(name, value, f"a finite number {allowed}".strip())
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    return number(name, value, "above 0", lambda x: x > 0)
+
+
+def rate(name: str, value: Any) -> float:
+    return number(name, value, "of at least 0 and below 1", lambda x: 0 <= x < 1)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        refuse(name, value, "True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        refuse(name, value, "one of " + ", ".join(map(repr, allowed)))
+    return value
+
+
+def keras_object(name: str, value: Any, get: Callable[[Any], Any], example: str) -> Any:
+    """Resolves `value` through a Keras getter, such as `keras.initializers.get`."""
+    try:
+        return get(value)
+    except (ValueError, TypeError):
+        refuse(name, value, f"a callable or a name that Keras knows, such as {example!r}")
+
+
+def shape(name: str, received: Sequence[Any], **expected: Any) -> None:
+    """Checks a tensor's shape against named sizes.
+
+    A size is a number, a tuple of allowed numbers, or anything else where it is not known.
+    """
+
+    def fits(size: Any, allowed: Any) -> bool:
+        options = allowed if isinstance(allowed, tuple) else (allowed,)
+        return not all(isinstance(n, int) for n in (size, *options)) or size in options
+
+    if len(received) != len(expected) or not all(map(fits, received, expected.values())):
+        sizes = [size[0] if isinstance(size, tuple) else size for size in expected.values()]
+        raise ValueError(
+            f"`{name}` must have shape ({', '.join(expected)}) = "
+            f"{tuple(size if isinstance(size, int) else None for size in sizes)}. "
+            f"Received shape {tuple(received)}."
+        )

@@ -1,0 +1,6 @@
+"""The decoding loop and its search strategies."""
+
+from keras_pe.generation.generator import Generator
+from keras_pe.generation.options import SearchOptions
+
+__all__ = ["Generator", "SearchOptions"]

@@ -1,0 +1,67 @@
+"""Sines and cosines of `position * frequency`, exact at any position without float64."""
+
+from functools import lru_cache
+
+import numpy as np
+from keras import ops
+
+from keras_pe import backend
+from keras_pe.backend import Tensor
+
+_DIGIT = 2048  # Three digits cover int32. A digit times a 12-bit fraction is exact in float32.
+
+
+def geometric_frequencies(count: int, width: float, max_wavelength: float) -> np.ndarray:
+    """`max_wavelength ** (-2i / width)` for `i` below `count`, in radians per position."""
+    return max_wavelength ** (-2.0 * np.arange(count) / width)
+
+
+def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Tensor, Tensor]:
+    """Two tensors of shape `(*positions.shape, frequencies)`, in float32 or float64.
+
+    NumPy positions give constants, computed once.
+    """
+    dtype = backend.wide(dtype)
+    if isinstance(positions, np.ndarray):
+        tables = _tables(positions.astype("float64").tobytes(), frequencies.tobytes(), dtype)
+        sin, cos = (ops.convert_to_tensor(t.reshape(*positions.shape, -1), dtype) for t in tables)
+        return sin, cos
+    if dtype == "float64":
+        angles = ops.cast(positions, dtype)[..., None] * ops.convert_to_tensor(frequencies, dtype)
+    else:
+        angles = _reduced_angles(positions, frequencies)
+    return ops.sin(angles), ops.cos(angles)
+
+
+@lru_cache(maxsize=8)
+def _tables(positions: bytes, frequencies: bytes, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    angles = np.outer(np.frombuffer(positions), np.frombuffer(frequencies))
+    return np.sin(angles).astype(dtype), np.cos(angles).astype(dtype)
+
+
+def _reduced_angles(positions: Tensor, frequencies: np.ndarray) -> Tensor:
+    """The angles with whole turns taken out before float32 can round them.
+
+    A position is split into digits. The turns per unit of each digit are reduced on the host
+    and split into a coarse part, whose product with the digit is exact and so can be reduced
+    again, and a remainder too small for its rounding to matter.
+    """
+    turns_per_position = frequencies / (2 * np.pi)
+    turns: Tensor = 0.0
+    if backend.is_float(positions):
+        whole = ops.floor(positions)
+        fraction = ops.cast(positions - whole, "float32")[..., None]
+        turns, positions = fraction * _constant(turns_per_position), ops.cast(whole, "int32")
+    for place in range(3):
+        higher = ops.floor_divide(positions, _DIGIT)
+        digit = positions - higher * _DIGIT if place < 2 else positions
+        digit, positions = ops.cast(digit, "float32")[..., None], higher
+        unit = (turns_per_position * _DIGIT**place) % 1.0
+        coarse = np.round(unit * 4096) / 4096
+        product = digit * _constant(coarse)
+        turns = turns + (product - ops.floor(product)) + digit * _constant(unit - coarse)
+    return (turns - ops.floor(turns + 0.5)) * (2 * np.pi)
+
+
+def _constant(values: np.ndarray) -> Tensor:
+    return ops.convert_to_tensor(values.astype("float32"))

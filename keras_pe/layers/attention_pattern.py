@@ -1,0 +1,63 @@
+"""Which keys each query sees, kept in compact form until the kernel asks."""
+
+from dataclasses import dataclass
+
+from keras import ops
+
+from keras_pe.backend import Tensor
+from keras_pe.layers.masks import both
+
+
+@dataclass
+class Tokens:
+    """What is known about the queries or the keys. Each field is `(batch or 1, length)`."""
+
+    slots: Tensor | None = None  #: Index in the sequence or cache, for the causal mask.
+    mask: Tensor | None = None  #: False for padding and for empty cache slots.
+    segments: Tensor | None = None  #: Tokens see their own segment only.
+    order: Tensor | None = None  #: Count of real tokens before, for the sliding window.
+    positions: Tensor | None = None  #: What the position scheme is given.
+
+    def select(self, indices: Tensor) -> "Tokens":
+        fields = vars(self).items()
+        return Tokens(**{k: v if v is None else ops.take(v, indices, axis=1) for k, v in fields})
+
+
+@dataclass
+class Pattern:
+    """The masks and biases of one attention call."""
+
+    queries: Tokens
+    keys: Tokens
+    causal: bool = False
+    window: int | None = None
+    allowed: Tensor | None = None  #: Booleans, `(batch or 1, queries or 1, keys)`.
+    bias: Tensor | None = None  #: `(batch or 1, heads or 1, queries or 1, keys)`.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is hidden, other than by the top-left causal mask."""
+        others = (self.keys.mask, self.keys.segments, self.window, self.allowed)
+        aligned = not self.causal or self.queries is self.keys
+        return aligned and all(other is None for other in others)
+
+    def visible(self) -> Tensor | None:
+        """Booleans `(batch or 1, 1, queries or 1, keys)`, or None if every key is visible."""
+        queries, keys, seen = self.queries, self.keys, self.allowed
+        if keys.mask is not None:
+            seen = both(seen, _row(keys.mask))
+        if self.causal:
+            seen = both(seen, _row(keys.slots) <= _column(queries.slots))
+        if keys.segments is not None:
+            seen = both(seen, ops.equal(_row(keys.segments), _column(queries.segments)))
+        if self.window is not None:
+            seen = both(seen, ops.abs(_row(keys.order) - _column(queries.order)) < self.window)
+        return None if seen is None else ops.expand_dims(seen, 1)
+
+
+def _row(keys: Tensor) -> Tensor:
+    return ops.expand_dims(keys, 1)
+
+
+def _column(queries: Tensor) -> Tensor:
+    return ops.expand_dims(queries, 2)

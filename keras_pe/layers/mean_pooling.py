@@ -1,0 +1,22 @@
+from keras import ops
+
+from keras_pe import backend
+from keras_pe.backend import Shape, Tensor
+from keras_pe.layers.base import BaseLayer
+
+
+class MeanPooling(BaseLayer):
+    """The mean over real tokens, summed in float32. A row of padding alone gives zeros."""
+
+    def call(self, inputs: Tensor, padding_mask: Tensor) -> Tensor:
+        x = ops.cast(inputs, backend.wide(self.compute_dtype))
+        real = ops.expand_dims(ops.cast(padding_mask, "bool"), -1)
+        total = ops.sum(ops.where(real, x, ops.cast(0, x.dtype)), axis=1)
+        count = ops.maximum(ops.sum(ops.cast(real, x.dtype), axis=1), 1.0)
+        return ops.cast(total / count, self.compute_dtype)
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], input_shape[-1])

@@ -1,0 +1,101 @@
+"""Positions as data: from `start_index`, `positions`, padding and segments to numbers."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_pe import arguments, backend
+from keras_pe.backend import Tensor
+
+
+def resolve_positions(
+    length: Any,
+    start_index: int | Tensor = 0,
+    positions: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+) -> Tensor:
+    """The position of every token, with shape `(batch or 1, length)`.
+
+    Args:
+        length: Number of tokens in a row.
+        start_index: Position of the first token: a number, a scalar, or one number per row.
+        positions: `(length,)` or `(batch, length)`. Overrides all else.
+        padding_mask: `(batch, length)`. Padding takes up no position: it repeats that of the
+            last real token, or of the first where none came before.
+        segment_ids: `(batch, length)`. The count restarts wherever the id changes.
+
+    Returns:
+        A tensor, or a NumPy array where the positions are known without reading any tensor.
+
+    Example:
+
+    >>> resolve_positions(4, segment_ids=np.array([[1, 1, 2, 2]])).shape[1]
+    4
+    """
+    if positions is not None:
+        return _explicit(positions, length)
+    start = _start(start_index)
+    if padding_mask is None and segment_ids is None:
+        if isinstance(length, int) and isinstance(start, int | float):
+            return np.arange(length, dtype="int32")[None] + start
+        counted = ops.expand_dims(ops.arange(length, dtype="int32"), 0)
+    else:
+        counted = _count(padding_mask, segment_ids)
+    return counted if isinstance(start, int) and start == 0 else ops.add(counted, start)
+
+
+def segment_runs(segment_ids: Tensor) -> Tensor:
+    """Numbers the runs of equal ids in each row from 0."""
+    return ops.cumsum(ops.cast(_starts_run(segment_ids), "int32"), axis=1)
+
+
+def _starts_run(segment_ids: Tensor) -> Tensor:
+    slots = ops.arange(ops.shape(segment_ids)[1], dtype="int32")
+    return ops.not_equal(segment_ids, ops.take(segment_ids, ops.maximum(slots - 1, 0), axis=1))
+
+
+def _count(padding_mask: Tensor | None, segment_ids: Tensor | None) -> Tensor:
+    if padding_mask is None:
+        real = ops.ones_like(segment_ids, dtype="int32")
+    else:
+        real = ops.cast(ops.cast(padding_mask, "bool"), "int32")
+    seen = ops.cumsum(real, axis=1)
+    if segment_ids is not None:
+        # Counts never fall, so sorting brings the count before each run to that run's index.
+        before = seen - real
+        first = ops.equal(ops.arange(ops.shape(real)[1], dtype="int32"), 0)
+        at_starts = ops.sort(ops.where(_starts_run(segment_ids) | first, before, 2**30), axis=1)
+        seen = seen - ops.take_along_axis(at_starts, segment_runs(segment_ids), axis=1)
+    return ops.maximum(seen - 1, 0)
+
+
+def _start(start_index: Any) -> Any:
+    if isinstance(start_index, int | np.integer):
+        return arguments.integer("start_index", start_index, -(2**30), 2**30)
+    if isinstance(start_index, float):
+        return arguments.number("start_index", start_index)
+    if start_index is None or isinstance(start_index, str):
+        arguments.refuse("start_index", start_index, "an integer or an integer tensor")
+    return ops.reshape(_exact("start_index", start_index), (-1, 1))
+
+
+def _explicit(positions: Tensor, length: Any) -> Tensor:
+    positions = _exact("positions", positions)
+    if len(positions.shape) == 1:
+        positions = ops.expand_dims(positions, 0)
+    arguments.shape("positions", positions.shape, batch=None, length=length)
+    return positions
+
+
+def _exact(name: str, values: Tensor) -> Tensor:
+    values = ops.convert_to_tensor(values)
+    dtype = backend.dtype_of(values)
+    if dtype in ("float16", "bfloat16", "bool"):
+        raise ValueError(
+            f"`{name}` must be integers or float32. Received dtype {dtype}, which cannot tell "
+            "large positions apart. Under mixed precision Keras casts the float arguments of "
+            "your own layers, so pass integers."
+        )
+    return values if backend.is_float(values) else ops.cast(values, "int32")

@@ -1,0 +1,31 @@
+"""Carrying `model.quantize` through a config, for layers that make their own sub-layers."""
+
+from typing import Any
+
+import keras
+
+from keras_pe.layers.sublayers import walk
+
+KEY = "quantized_sublayers"
+
+
+def describe(owner: keras.layers.Layer) -> dict[str, Any]:
+    """The config entry that records the quantized sub-layers of `owner`. Empty if none is."""
+    entries = {
+        path: {
+            "mode": layer.quantization_mode,
+            "config": keras.saving.serialize_keras_object(layer.quantization_config),
+        }
+        for path, layer in walk(owner).items()
+        if layer is not owner and layer.quantization_mode
+    }
+    return {KEY: entries} if entries else {}
+
+
+def restore(owner: keras.layers.Layer, entries: dict[str, Any] | None) -> None:
+    """Quantizes freshly built sub-layers as recorded, so that the saved weights fit them."""
+    layers = walk(owner) if entries else {}
+    for path, entry in (entries or {}).items():
+        if layers[path].quantization_mode is None:
+            config = keras.saving.deserialize_keras_object(entry["config"])
+            layers[path].quantize(entry["mode"], config=config)

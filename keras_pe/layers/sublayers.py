@@ -1,0 +1,82 @@
+"""Making, finding and applying the stock Keras layers that hold our weights."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_pe.backend import Tensor
+
+
+def fresh_initializer(initializer: Any, name: str) -> Any:
+    """A copy of `initializer` that draws its own numbers, reproducibly if it has a seed."""
+    if not isinstance(initializer, keras.initializers.Initializer):
+        return initializer
+    config = initializer.get_config()
+    if isinstance(config.get("seed"), int):
+        config["seed"] = zlib.crc32(f"{config['seed']}/{name}".encode()) >> 1
+    return type(initializer).from_config(config)
+
+
+def is_plain(layer: keras.layers.Layer) -> bool:
+    """Whether the layer's weights may be used directly. Quantization and LoRA need its `call`."""
+    return layer.quantization_mode is None and not layer.lora_enabled
+
+
+def project(layer: keras.layers.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
+    """Applies a `Dense` or `EinsumDense` to `(batch, length, ...)` as one flat matrix product."""
+    if not is_plain(layer):
+        return ops.cast(layer(x), x.dtype)
+    kernel = ops.cast(layer.kernel, x.dtype)
+    inner, outer = tuple(kernel.shape[:input_axes]), tuple(kernel.shape[input_axes:])
+    rows = math.prod(inner)
+    y = ops.reshape(x, (-1, rows)) @ ops.reshape(kernel, (rows, math.prod(outer)))
+    if layer.bias is not None:
+        y = y + ops.reshape(ops.cast(layer.bias, x.dtype), (-1,))
+    return ops.reshape(layer.activation(y), (*ops.shape(x)[:2], *outer))
+
+
+def built_norm(kind: str, use_bias: bool, width: int, **kwargs: Any) -> keras.layers.Layer:
+    if kind == "rms":
+        layer = keras.layers.RMSNormalization(**kwargs)
+    else:
+        layer = keras.layers.LayerNormalization(center=use_bias, **kwargs)
+    layer.supports_masking = True
+    layer.build((None, None, width))
+    return layer
+
+
+def normalize(layer: keras.layers.Layer, x: Tensor) -> Tensor:
+    """Applies a `LayerNormalization` or `RMSNormalization`, computing in float32."""
+    if isinstance(layer, keras.layers.RMSNormalization):
+        return layer.call(x)
+    return ops.layer_normalization(x, layer.gamma, layer.beta, epsilon=layer.epsilon)
+
+
+def walk(root: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
+    """Every layer inside `root`, and `root` itself, each once, by its path of names."""
+    found: dict[int, tuple[str, keras.layers.Layer]] = {}
+
+    def visit(layer: keras.layers.Layer, path: str) -> None:
+        if id(layer) not in found:
+            found[id(layer)] = (path, layer)
+            children = {id(child): child for child in _layers_in(list(vars(layer).values()))}
+            names: list[str] = []
+            for child in sorted(children.values(), key=lambda child: child.name):
+                repeats = names.count(child.name)
+                names.append(child.name)
+                visit(child, f"{path}/{child.name}" + "'" * repeats)
+
+    visit(root, "")
+    return dict(found.values())
+
+
+def _layers_in(value: Any) -> Iterator[keras.layers.Layer]:
+    if isinstance(value, keras.layers.Layer):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _layers_in(item)

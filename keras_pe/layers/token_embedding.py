@@ -1,0 +1,45 @@
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_pe.backend import Shape, Tensor
+from keras_pe.layers.base import BaseLayer
+from keras_pe.layers.ranges import lookup
+from keras_pe.layers.sublayers import is_plain
+
+
+class TokenEmbedding(BaseLayer):
+    """The models' token table: ids to vectors of unit variance, and with `reverse` to logits."""
+
+    def __init__(self, vocabulary_size: int, width: int, tied: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.table = keras.layers.ReversibleEmbedding(
+            vocabulary_size,
+            width,
+            tie_weights=tied,
+            embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
+            dtype=self.dtype_policy,
+            name="table",
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        self.table.build(None)
+
+    def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
+        table = self.table
+        if not reverse:
+            return embed_tokens(table, inputs) * table.output_dim**0.5
+        x = ops.cast(inputs, self.compute_dtype)
+        if not is_plain(table):
+            return table(x, reverse=True)
+        kernel = ops.transpose(table.embeddings) if table.tie_weights else table.reverse_embeddings
+        logits = ops.reshape(x, (-1, table.output_dim)) @ ops.cast(kernel, x.dtype)
+        return ops.reshape(logits, (*ops.shape(x)[:-1], table.input_dim))
+
+    def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
+        return self.table.compute_output_spec(inputs, reverse)
+
+
+def embed_tokens(embedding: keras.layers.Embedding, token_ids: Tensor) -> Tensor:
+    return lookup(embedding, token_ids, embedding.input_dim, "token id", "the vocabulary size")

@@ -1,0 +1,128 @@
+"""The base class of the reference models."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_pe import arguments
+from keras_pe.backend import Tensor
+from keras_pe.layers import quantization
+from keras_pe.layers.base import check_dense
+from keras_pe.layers.token_embedding import TokenEmbedding
+from keras_pe.models.architecture import Architecture
+from keras_pe.training.loss import TokenCrossEntropy
+
+_LOGIT_LOSSES = {
+    "sparse_categorical_crossentropy": keras.losses.SparseCategoricalCrossentropy,
+    "categorical_crossentropy": keras.losses.CategoricalCrossentropy,
+    "binary_crossentropy": keras.losses.BinaryCrossentropy,
+}
+
+
+class TransformerModel(keras.Model):
+    """A functional model over token ids, which also takes masks and segment ids in a dict.
+
+    The graph has token ids as its only inputs, so that plain calls and exports need nothing else.
+    A dict with more runs the same layers through `_forward`, which also drew the graph.
+    """
+
+    #: The prefixes of the input names: one per sequence that the model reads.
+    _sides: tuple[str, ...] = ("",)
+    _optional_inputs: tuple[str, ...] = ("padding_mask", "segment_ids")
+
+    def __init__(self, architecture: Architecture, parts: Any, **kwargs: Any) -> None:
+        inputs = {
+            f"{side}token_ids": keras.Input((None,), dtype="int32", name=f"{side}token_ids")
+            for side in self._sides
+        }
+        super().__init__(
+            inputs=inputs if len(inputs) > 1 else inputs["token_ids"],
+            outputs=self._forward(architecture, parts, inputs),
+            name=kwargs.get("name"),
+            trainable=kwargs.get("trainable", True),
+        )
+        self.dtype_policy = keras.dtype_policies.get(kwargs.get("dtype"))
+        self.architecture, self._parts = architecture, parts
+        quantization.restore(self, kwargs.get(quantization.KEY))
+
+    @staticmethod
+    def _forward(architecture: Architecture, parts: Any, inputs: dict[str, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = args[0] if args else kwargs.get("inputs")
+        for value in inputs.values() if isinstance(inputs, dict) else [inputs]:
+            check_dense(value)
+        return super().__call__(*args, **kwargs)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
+        if not isinstance(inputs, dict) and len(self._sides) > 1:
+            names = " and ".join(f"'{side}token_ids'" for side in self._sides)
+            raise ValueError(f"`inputs` must be a dict of {names}. Received: {type(inputs)}")
+        return self._forward(self.architecture, self._parts, self._named(inputs, mask))
+
+    def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        if isinstance(inputs, dict):
+            ids = {name: value for name, value in inputs.items() if name.endswith("token_ids")}
+            inputs = ids if len(ids) > 1 else inputs["token_ids"]
+        return super().compute_output_spec(inputs)
+
+    def _named(self, inputs: Any, mask: Any = None) -> dict[str, Tensor]:
+        """The inputs as a dict of tensors, with names and shapes checked."""
+        if isinstance(inputs, list | tuple) and len(inputs) == 1:
+            inputs = inputs[0]
+        if not isinstance(inputs, dict):
+            inputs = {"token_ids": inputs, "padding_mask": mask if ops.is_tensor(mask) else None}
+        kinds = ("token_ids", *self._optional_inputs)
+        owners = {side + kind: f"{side}token_ids" for side in self._sides for kind in kinds}
+        named = {k: ops.convert_to_tensor(v) for k, v in inputs.items() if v is not None}
+        for name, value in named.items():
+            ids = named[owners[arguments.choice("input name", name, owners)]]
+            arguments.shape(name, value.shape, batch=ids.shape[0], length=ids.shape[-1])
+        return named
+
+    def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. The default loss is `TokenCrossEntropy`, and losses read logits."""
+        name = loss if isinstance(loss, str) else getattr(loss, "__name__", None)
+        if loss is None:
+            loss = TokenCrossEntropy()
+        elif name in _LOGIT_LOSSES:
+            loss = _LOGIT_LOSSES[name](from_logits=True)
+        elif getattr(loss, "from_logits", True) is False:
+            raise ValueError(
+                f"The model returns logits, so `loss` needs from_logits=True. Received: {loss.name}"
+            )
+        super().compile(optimizer, loss, *args, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        # Keras skips this step for a model that overrides `compile`.
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **self.architecture.get_config(),
+            **quantization.describe(self),
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+        }
+
+
+def padding_mask(architecture: Architecture, inputs: dict[str, Tensor], side: str = "") -> Tensor:
+    """The explicit mask, else the one that the pad id gives, else None."""
+    if f"{side}padding_mask" in inputs:
+        return inputs[f"{side}padding_mask"]
+    pad = architecture.pad_token_id
+    return None if pad is None else ops.not_equal(inputs[f"{side}token_ids"], pad)
+
+
+def token_embedding(architecture: Architecture, kwargs: dict[str, Any]) -> TokenEmbedding:
+    return TokenEmbedding(
+        architecture.vocabulary_size,
+        architecture.hidden_dim,
+        architecture.tie_output,
+        dtype=kwargs.get("dtype"),
+        name="token_embedding",
+    )

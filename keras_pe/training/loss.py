@@ -1,0 +1,48 @@
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_pe import arguments
+from keras_pe.backend import Tensor
+from keras_pe.layers.base import register
+from keras_pe.layers.ranges import lookup
+
+
+@register
+class TokenCrossEntropy(keras.losses.Loss):
+    """Cross-entropy of integer labels from logits, with label smoothing.
+
+    It is averaged over the steps that the logits' mask keeps. A label outside the vocabulary
+    raises a `ValueError`, or gives NaN inside a compiled graph.
+
+    Args:
+        label_smoothing: The share of probability that is spread evenly over the vocabulary.
+
+    Example:
+
+    >>> round(float(pe.training.TokenCrossEntropy()(np.array([[1]]), np.zeros((1, 1, 4)))), 3)
+    1.386
+    """
+
+    def __init__(self, label_smoothing: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.label_smoothing = arguments.rate("label_smoothing", label_smoothing)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        classes = y_pred.shape[-1]
+        if len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] == 1:
+            y_true = ops.squeeze(y_true, -1)
+        sizes = dict(zip(("batch", "length", "steps"), y_pred.shape[:-1], strict=False))
+        arguments.shape("labels", y_true.shape, **sizes)
+
+        def loss(labels: Tensor) -> Tensor:
+            chosen = ops.take_along_axis(y_pred, ops.expand_dims(labels, -1), axis=-1)[..., 0]
+            if self.label_smoothing:
+                chosen = chosen + self.label_smoothing * (ops.mean(y_pred, axis=-1) - chosen)
+            return ops.logsumexp(y_pred, axis=-1) - chosen
+
+        return lookup(loss, y_true, classes, "label", "the number of logits")
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "label_smoothing": self.label_smoothing}
