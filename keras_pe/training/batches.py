@@ -16,21 +16,15 @@ class PairBatches:
     Pairs are grouped by length into rows of up to 64, 128, 256... tokens, several to a row.
 
     Args:
-        sources: Token ids of each source.
-        targets: Token ids of each target, from the start token to the end token.
+        pairs: Token ids of each source, and of its target from the start token to the end token.
         batch_tokens: Rows times their width in a batch.
     """
 
-    def __init__(
-        self,
-        sources: Sequence[Sequence[int]],
-        targets: Sequence[Sequence[int]],
-        batch_tokens: int,
-    ) -> None:
-        self._sources = sources
-        self._inputs = [target[:-1] for target in targets]
-        self._labels = [target[1:] for target in targets]
-        self._lengths = np.array([list(map(len, sources)), list(map(len, self._inputs))]).T
+    def __init__(self, pairs: Sequence[tuple[list[int], list[int]]], batch_tokens: int) -> None:
+        self._sources = [source for source, _ in pairs]
+        self._inputs = [target[:-1] for _, target in pairs]
+        self._labels = [target[1:] for _, target in pairs]
+        self._lengths = np.array([(len(source), len(target) - 1) for source, target in pairs])
         self._batch_tokens = batch_tokens
         longest = self._lengths.max(axis=1)
         classes = np.ceil(np.log2(np.maximum(longest / _NARROWEST, 1)))

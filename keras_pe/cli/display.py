@@ -1,0 +1,54 @@
+"""Messages and the progress bar, on standard error. Text is never read as markup."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up on each use: a running progress bar swaps the stream to print above itself.
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def messages() -> Iterator[None]:
+    """Prints the package's log and warnings as plain lines."""
+    logger, handler = logging.getLogger("keras_pe"), _Handler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning(f"warning: {message}")
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextmanager
+def progress_bar(also: Callable[[Any], None]) -> Iterator[Callable[[Any], None]]:
+    """Yields an `on_progress` function that draws a bar on a terminal, and calls `also`."""
+    console = Console(stderr=True)
+    text = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("preparing", total=1.0)
+
+        def on_progress(progress: Any) -> None:
+            description = f"step {progress.step}, loss {progress.loss:.2f}"
+            bar.update(task, completed=progress.fraction, description=description)
+            also(progress)
+
+        yield on_progress

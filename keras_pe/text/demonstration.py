@@ -1,0 +1,51 @@
+"""The whole path, from a generated corpus to an export, with nothing to download."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from keras_pe.installation import MissingPackageError
+from keras_pe.text import folder
+from keras_pe.text.atomic import new_folder
+from keras_pe.text.corpus import Corpus, FilePath
+from keras_pe.text.demo_corpus import demo_pairs
+from keras_pe.text.exporting import export
+from keras_pe.text.recipe import Recipe
+from keras_pe.text.training import log_validation, train_on_corpus
+from keras_pe.text.translator import Translator
+from keras_pe.training.loop import Progress
+
+RECIPE = Recipe(
+    steps=300, num_layers=2, hidden_dim=48, intermediate_dim=96, dropout=0.0, batch_tokens=384
+)
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    translations: list[tuple[str, str]]  #: Unseen sentences, and the reloaded model's outputs.
+    exact_match: float
+    not_exported: str | None  #: What to install, if the export had to be left out.
+
+
+def demo(
+    out: FilePath,
+    overwrite: bool = False,
+    on_progress: Callable[[Progress], None] = log_validation,
+) -> DemoResult:
+    """Trains on a toy English-German corpus, saves to `out`, reloads, translates and exports.
+
+    The export is a SavedModel in the folder `saved_model` inside `out`.
+    """
+    seen, unseen = demo_pairs()
+    with new_folder(out, overwrite, marker=folder.MANIFEST) as staging:
+        train_on_corpus(Corpus(seen, 0), None, RECIPE, on_progress, time.monotonic()).write(staging)
+    sources = [source for source, _ in unseen]
+    outputs = Translator.load(out).translate(sources)
+    matches = sum(output == target for output, (_, target) in zip(outputs, unseen, strict=True))
+    try:
+        export(out, Path(out, "saved_model"), overwrite=overwrite)
+        not_exported = None
+    except MissingPackageError as error:
+        not_exported = str(error)
+    return DemoResult(list(zip(sources, outputs, strict=True)), matches / len(unseen), not_exported)

@@ -1,0 +1,21 @@
+"""A model folder as an artifact that runs without keras_pe."""
+
+from keras_pe.generation.export import export_generator
+from keras_pe.text import folder
+from keras_pe.text.atomic import new_folder
+from keras_pe.text.corpus import FilePath
+from keras_pe.text.translator import NUM_BEAMS, Translator
+
+
+def export(
+    model_folder: FilePath,
+    out: FilePath,
+    format: str = "saved_model",
+    num_beams: int = NUM_BEAMS,
+    overwrite: bool = False,
+) -> None:
+    """Writes the folder `out`: what `export_generator` writes, and the tokenizer beside it."""
+    with new_folder(out, overwrite, marker=folder.TOKENIZER) as staging:
+        translator = Translator.load(model_folder)
+        export_generator(translator.model, staging, format, num_beams)
+        translator.tokenizer.save(staging / folder.TOKENIZER)

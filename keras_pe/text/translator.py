@@ -1,0 +1,128 @@
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from keras_pe import arguments
+from keras_pe.models import Seq2SeqTransformer
+from keras_pe.text import folder
+from keras_pe.text.atomic import new_folder
+from keras_pe.text.corpus import MAX_LINE_CHARACTERS
+from keras_pe.text.tokenizer import END_ID, Tokenizer
+
+#: The longest line that `translate` takes. Sentences are rarely a quarter of this.
+MAX_LINE_TOKENS = 512
+NUM_BEAMS = 4
+_BATCH_TOKENS = 2048
+
+
+class TranslationWarning(UserWarning):
+    """A line's translation may be incomplete."""
+
+
+@dataclass
+class Translator:
+    """A model and its tokenizer: text in, text out.
+
+    Attributes:
+        longest_source: The longest training sentence, in tokens. Longer lines get a warning.
+        length_ratio: Target tokens per source token in training. It sets how long an output may be.
+    """
+
+    model: Seq2SeqTransformer
+    tokenizer: Tokenizer
+    longest_source: int = MAX_LINE_TOKENS
+    length_ratio: float = 1.0
+
+    def __post_init__(self) -> None:
+        sizes = self.model.architecture.vocabulary_size, self.tokenizer.vocabulary_size
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"The model has {sizes[0]} tokens and the tokenizer {sizes[1]}, so they were not "
+                "trained together."
+            )
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Opens a model folder."""
+        model, tokenizer, facts = folder.read_folder(path)
+        return cls(model, tokenizer, **facts)
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Writes a model folder, whole or not at all."""
+        with new_folder(path, overwrite, marker=folder.MANIFEST) as staging:
+            self.write(staging)
+
+    def write(self, staging: Path) -> None:
+        """Writes the files of a model folder into an existing folder."""
+        facts = {"longest_source": self.longest_source, "length_ratio": self.length_ratio}
+        folder.write_folder(staging, self.model, self.tokenizer, facts)
+
+    def translate(self, lines: Iterable[str], num_beams: int = NUM_BEAMS) -> list[str]:
+        """One translation per line, in order. A blank line stays blank.
+
+        A line of more than 512 tokens or 10,000 characters raises a `ValueError`. An output that
+        may be incomplete gives a `TranslationWarning` with the line's number.
+        """
+        return list(self.translate_stream(lines, num_beams))
+
+    def translate_stream(
+        self, lines: Iterable[str], num_beams: int = NUM_BEAMS, read_ahead: int = 1024
+    ) -> Iterator[str]:
+        """As `translate`, holding only `read_ahead` lines at a time."""
+        if isinstance(lines, str):
+            arguments.refuse("lines", lines, "a list of strings, such as [text]")
+        arguments.integer("read_ahead", read_ahead)
+        self.model.generator.loop(num_beams=num_beams)  # Checks it before any line is read.
+        sources = (self._encode(number, line) for number, line in enumerate(lines, 1))
+        done = 0
+        while chunk := list(islice(sources, read_ahead)):
+            yield from self._translate_chunk(chunk, done + 1, num_beams)
+            done += len(chunk)
+
+    def _encode(self, number: int, line: str) -> list[int]:
+        if len(line) > MAX_LINE_CHARACTERS:
+            size, limit = f"{len(line):,} characters", MAX_LINE_CHARACTERS
+        else:
+            [ids] = self.tokenizer.encode([line])
+            size, limit = f"{len(ids):,} tokens", self.model.encoder.max_length or MAX_LINE_TOKENS
+            if len(ids) <= limit:
+                return ids
+        raise ValueError(
+            f"Line {number} has {size}, and the limit is {limit:,}. Put one sentence on each line."
+        )
+
+    def _translate_chunk(self, sources: list[list[int]], first: int, num_beams: int) -> list[str]:
+        outputs = [""] * len(sources)
+        # Longest first, so that each batch holds sentences of nearly one length.
+        waiting = sorted(
+            (i for i, ids in enumerate(sources) if ids), key=lambda i: -len(sources[i])
+        )
+        while waiting:
+            rows = max(_BATCH_TOKENS >> max(len(sources[waiting[0]]) - 1, 31).bit_length(), 1)
+            batch, waiting = waiting[:rows], waiting[rows:]
+            limits = [self._output_limit(len(sources[i])) for i in batch]
+            tokens = self.model.generate([sources[i] for i in batch], limits, num_beams)
+            for i, row, text in zip(batch, tokens, self.tokenizer.decode(tokens), strict=True):
+                outputs[i] = text
+                self._warn(first + i, len(sources[i]), END_ID in row)
+        return outputs
+
+    def _output_limit(self, source_tokens: int) -> int:
+        limit = math.ceil(2 * max(self.length_ratio, 1) * source_tokens) + 16
+        return min(limit, self.model.decoder.max_length or limit)
+
+    def _warn(self, number: int, source_tokens: int, ended: bool) -> None:
+        if not ended:
+            cause = f"the model did not finish within {self._output_limit(source_tokens)} tokens"
+        elif source_tokens > self.longest_source:
+            cause = f"it has {source_tokens} tokens, and training had at most {self.longest_source}"
+        else:
+            return
+        message = f"The translation of line {number} may be incomplete: {cause}."
+        # With no registry, Python does not remember each message, so memory stays bounded.
+        warnings.warn_explicit(message, TranslationWarning, __file__, 0)
