@@ -49,7 +49,7 @@ def rate(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         refuse(name, value, "True or False")
     return bool(value)
 

@@ -52,6 +52,11 @@ def known(x: Any) -> np.ndarray | None:
     return to_numpy(x)
 
 
+def is_inferring_shapes() -> bool:
+    """Whether Keras is running `call` on torch with made-up sizes for the unknown ones."""
+    return NAME == "torch" and ops.convert_to_tensor(0).is_meta
+
+
 def to_numpy(x: Tensor) -> np.ndarray:
     return x.numpy(force=True) if NAME == "torch" else ops.convert_to_numpy(x)
 
@@ -98,15 +103,16 @@ def has_fused_attention() -> bool:
     return NAME == "torch" and not torch.jit.is_tracing()
 
 
-def keep_mask(like: Tensor, rate: float, seed: Tensor) -> Tensor:
+def keep_mask(like: Tensor, rate: float, generator: keras.random.SeedGenerator) -> Tensor:
     """Booleans in the shape of `like`, each False with probability `rate`.
 
-    `seed` is a pair of integers. XLA's own generators take longer on a CPU than the products that
-    dropout follows, so the bits come from MurmurHash3's finaliser, which fuses into one loop.
+    XLA's own generators take longer on a CPU than the products that dropout follows, so there the
+    bits come from MurmurHash3's finaliser, which fuses into one loop.
     """
     shape = ops.shape(like)
     if NAME not in ("jax", "tensorflow"):
-        return ops.greater_equal(keras.random.uniform(shape, seed=_integer_seed(seed)), rate)
+        return keras.random.uniform(shape, dtype="float32", seed=generator) >= rate
+    seed = generator.next()
     if NAME == "jax":
         unsigned, shift = jax.numpy.uint32, jax.numpy.right_shift
         counter = jax.lax.iota("uint32", math.prod(shape))
@@ -123,11 +129,6 @@ def keep_mask(like: Tensor, rate: float, seed: Tensor) -> Tensor:
     # The key also sets the stride, so that one mask is not another one shifted.
     bits = mix(ops.reshape(counter, shape) * (mix(~key) | unsigned(1)) + key)
     return ops.cast(shift(bits, unsigned(8)), "int32") >= round(rate * 2**24)
-
-
-def _integer_seed(seed: Tensor) -> int:
-    visible = known(seed)
-    return 0 if visible is None else hash(tuple(visible.tolist())) % 2**31
 
 
 def spliced(buffer: Tensor, start: int | Tensor, update: Tensor, axis: int) -> Tensor:

@@ -9,9 +9,9 @@ def occurs(tokens: Tensor, counts: Tensor, vocabulary_size: int) -> Tensor:
     """For `(batch, beams, length)` tokens, which ids stand where `counts` is True."""
     batch, beams, _ = tokens.shape
     starts = ops.reshape(ops.arange(batch * beams, dtype="int32"), (batch, beams, 1))
-    cells = ops.reshape(starts * vocabulary_size + ops.maximum(tokens, 0), (-1, 1))
+    cells = ops.reshape(starts * vocabulary_size + ops.maximum(tokens, 0), (-1,))
     hits = ops.reshape(ops.cast(counts, "float32"), (-1,))
-    totals = ops.scatter(cells, hits, (batch * beams * vocabulary_size,))
+    totals = ops.segment_sum(hits, cells, batch * beams * vocabulary_size)
     return ops.reshape(totals, (batch, beams, vocabulary_size)) > 0
 
 

@@ -4,6 +4,7 @@ from keras_pe import arguments
 
 #: The cache is allocated for `max_new_tokens` at the start, so absurd values are refused.
 MAX_NEW_TOKENS = 65_536
+_FLOAT_OPTIONS = ("temperature", "top_p", "repetition_penalty", "length_penalty")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class SearchOptions:
         arguments.flag("return_scores", self.return_scores)
         most = 1024 if self.samples else self.num_beams
         arguments.optional_integer("num_return_sequences", self.num_return_sequences, 1, most)
+        for name, value in vars(self).items():
+            if isinstance(value, float) and name not in _FLOAT_OPTIONS:
+                arguments.refuse(name, value, "an integer")
         if self.samples and self.num_beams > 1:
             allowed = "1 when `temperature`, `top_k` or `top_p` asks for sampling"
             arguments.refuse("num_beams", self.num_beams, allowed)

@@ -9,6 +9,7 @@ from keras_pe.layers.base import BaseLayer, register
 from keras_pe.layers.masks import MaskKeepingTensor, first_given
 from keras_pe.layers.positions import resolve_positions
 from keras_pe.layers.schemes import EMBEDDING_NAMES, get_scheme, serialize_scheme
+from keras_pe.layers.sine_position_encoding import SinePositionEncoding
 
 
 @register
@@ -69,16 +70,28 @@ class AddPositions(BaseLayer):
         mask: Tensor | None = None,
         inputs_mask: Tensor | None = None,
     ) -> Tensor:
-        mask = None if self.position.fixed_length else first_given(mask, inputs_mask)
-        if positions is None and (mask is not None or segment_ids is not None):
-            arguments.shape("inputs", inputs.shape, batch=None, length=None, width=None)
-            if segment_ids is not None:
-                batch, length = inputs.shape[:2]
-                arguments.shape("segment_ids", segment_ids.shape, batch=batch, length=length)
-            positions = resolve_positions(None, start_index, None, mask, segment_ids)
         x = ops.cast(inputs, self.compute_dtype)
-        encoding = ops.cast(self.position.call(x, start_index, positions), x.dtype)
+        mask = None if self.position.fixed_length else first_given(mask, inputs_mask)
+        if positions is not None or (mask is None and segment_ids is None):
+            encoding = self.position.call(x, start_index, positions)
+        else:
+            encoding = self._counted(x, start_index, mask, segment_ids)
+        encoding = ops.cast(encoding, x.dtype)
         return (x if self.scale == 1 else x * self.scale) + encoding
+
+    def _counted(self, x: Tensor, start_index: Any, mask: Tensor, segment_ids: Tensor) -> Tensor:
+        arguments.shape("inputs", x.shape, batch=None, length=None, width=None)
+        batch, length = x.shape[:2]
+        if segment_ids is not None:
+            arguments.shape("segment_ids", segment_ids.shape, batch=batch, length=length)
+        static = isinstance(length, int) and isinstance(start_index, int)
+        if static and isinstance(self.position, SinePositionEncoding):
+            # No count reaches the length, so the constant table of that length serves them all.
+            table = self.position.call(x[:1], start_index)[0]
+            return ops.take(table, resolve_positions(None, 0, None, mask, segment_ids), axis=0)
+        return self.position.call(
+            x, 0, resolve_positions(None, start_index, None, mask, segment_ids)
+        )
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

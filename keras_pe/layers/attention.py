@@ -65,6 +65,7 @@ class Attention(BaseLayer):
             dtype=self.dtype_policy,
             name=name,
         )
+        layer.supports_masking = True  # Or Keras warns when LoRA or quantization calls it.
         layer.build((None, None, *inner))
         return layer
 
@@ -92,9 +93,7 @@ class Attention(BaseLayer):
             *stored,
             pattern,
             scheme.score_bias if scheme is not None and scheme.has_hook("score_bias") else None,
-            (self.dropout, self.seed_generator.next())
-            if training and self.seed_generator
-            else None,
+            (self.dropout, self.seed_generator) if training and self.seed_generator else None,
             return_weights,
         )
         return project(self.output_dense, swap_heads(attended), input_axes=2), weights

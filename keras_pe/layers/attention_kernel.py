@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -20,13 +21,13 @@ def attend(
     values: Tensor,
     pattern: Pattern,
     score_bias: Callable[[Tensor, Tensor, int], Tensor] | None = None,
-    dropout: tuple[float, Tensor] | None = None,
+    dropout: tuple[float, keras.random.SeedGenerator] | None = None,
     return_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the attended values and, if asked, the weights before dropout.
 
     Keys and values may have fewer heads than queries. A query that sees no key gives zeros.
-    `dropout` is a rate and a seed.
+    `dropout` is a rate and a seed generator.
     """
     dtype, zero = backend.dtype_of(queries), ops.cast(0, queries.dtype)
     if pattern.keys.mask is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.position_scheme import PositionScheme
 from keras_pe.layers.ranges import lookup
@@ -42,7 +42,8 @@ class GridScheme(PositionScheme):
         return super().call(inputs, start_index, positions)
 
     def check_whole(self, shape: Shape) -> None:
-        if isinstance(shape[1], int) and shape[1] != self.fixed_length:
+        differs = isinstance(shape[1], int) and shape[1] != self.fixed_length
+        if differs and not backend.is_inferring_shapes():
             raise ValueError(
                 f"`grid_shape` is {self.grid_shape}, so the inputs must have those axes after the "
                 f"batch, or one axis of {self.fixed_length} cells, unless `positions` says which "

@@ -2,9 +2,10 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers.base import BaseLayer
+from keras_pe.layers.base import BaseLayer, register
 
 
+@register
 class MeanPooling(BaseLayer):
     """The mean over real tokens, summed in float32. A row of padding alone gives zeros."""
 

@@ -3,7 +3,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
 from keras_pe.layers.position_scheme import PositionScheme, sequence_axis
@@ -63,7 +63,8 @@ class PositionEmbedding(PositionScheme):
         """Refuses a static length that cannot fit, whatever the tensors will hold."""
         if positions is None and isinstance(length, int) and length:
             start = start_index if isinstance(start_index, int) else 0
-            if start < 0 or start + length > self.sequence_length:
+            fits = 0 <= start <= self.sequence_length - length
+            if not fits and not backend.is_inferring_shapes():
                 raise ValueError(
                     f"Positions must be from 0 to {self.sequence_length - 1}, since "
                     f"`sequence_length` is {self.sequence_length}. Received: length {length} from "

@@ -4,9 +4,26 @@ from typing import Any
 
 import keras
 
+from keras_pe.layers.base import BaseLayer
 from keras_pe.layers.sublayers import walk
 
 KEY = "quantized_sublayers"
+
+
+class CompositeLayer(BaseLayer):
+    """A layer whose config records which of its sub-layers are quantized."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        quantized = kwargs.pop(KEY, None)
+        super().__init__(**kwargs)
+        self._quantized_sublayers = quantized
+
+    def _restore_quantization(self) -> None:
+        """To be called at the end of `build`."""
+        restore(self, self._quantized_sublayers)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **describe(self)}
 
 
 def describe(owner: keras.layers.Layer) -> dict[str, Any]:

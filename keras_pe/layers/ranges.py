@@ -32,7 +32,7 @@ class Guard:
             if len(failed.shape) > 1:
                 failed = ops.any(failed, axis=tuple(range(1, len(failed.shape))))
             self._failed = failed if self._failed is None else self._failed | failed
-        elif not visible.all():
+        elif not visible.all() and not backend.is_inferring_shapes():
             raise ValueError(message())
 
     def apply(self, x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Guard:
 
 def check_indices(values: np.ndarray, limit: int, what: str, limit_name: str) -> None:
     wrong = values[~((values >= 0) & (values < limit) & (values == np.floor(values)))]
-    if wrong.size:
+    if wrong.size and not backend.is_inferring_shapes():
         raise ValueError(
             f"A {what} must be a whole number from 0 to {limit - 1}, since {limit_name} is "
             f"{limit}. Received: {wrong.max() if wrong.max() >= limit else wrong.min()}"

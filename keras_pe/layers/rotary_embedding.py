@@ -14,6 +14,16 @@ PAIRINGS = ("half", "adjacent")
 _SCALING_ARGUMENTS = frozenset(field.name for field in fields(RotaryScaling))
 
 
+def _scaling_property(name: str) -> property:
+    def refuse(_: Any, value: Any) -> None:
+        raise AttributeError(
+            f"Compiled functions would miss a new `{name}`. "
+            f"Use `keras_pe.layers.set_rotary_scaling(model, {name}={value!r})`."
+        )
+
+    return property(lambda layer: getattr(layer.scaling, name), refuse)
+
+
 @register
 class RotaryEmbedding(PositionScheme):
     """Rotary positions (RoPE): turns pairs of features by an angle that grows with position.
@@ -96,13 +106,14 @@ class RotaryEmbedding(PositionScheme):
     def scaling(self) -> RotaryScaling:
         return self._scaling
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SCALING_ARGUMENTS:
-            raise AttributeError(
-                f"Compiled functions would miss a new `{name}`. "
-                f"Use `keras_pe.layers.set_rotary_scaling(model, {name}={value!r})`."
-            )
-        super().__setattr__(name, value)
+    scaling_factor = _scaling_property("scaling_factor")
+    rope_type = _scaling_property("rope_type")
+    beta_fast = _scaling_property("beta_fast")
+    beta_slow = _scaling_property("beta_slow")
+    original_max_position_embeddings = _scaling_property("original_max_position_embeddings")
+    truncate = _scaling_property("truncate")
+    low_freq_factor = _scaling_property("low_freq_factor")
+    high_freq_factor = _scaling_property("high_freq_factor")
 
     def rescale(self, **changes: Any) -> None:
         """Changes scaling arguments. `set_rotary_scaling` also renews compiled functions."""

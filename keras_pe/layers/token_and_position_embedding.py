@@ -5,16 +5,16 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers import quantization
-from keras_pe.layers.base import BaseLayer, register
+from keras_pe.layers.base import register
 from keras_pe.layers.masks import MaskKeepingTensor
 from keras_pe.layers.position_embedding import PositionEmbedding
+from keras_pe.layers.quantization import CompositeLayer
 from keras_pe.layers.sublayers import fresh_initializer
 from keras_pe.layers.token_embedding import embed_tokens
 
 
 @register
-class TokenAndPositionEmbedding(BaseLayer):
+class TokenAndPositionEmbedding(CompositeLayer):
     """The sum of a token embedding and a learned position embedding.
 
     A token id or position outside its table raises a `ValueError`, or gives NaN inside a
@@ -53,9 +53,7 @@ class TokenAndPositionEmbedding(BaseLayer):
         mask_zero: bool = False,
         **kwargs: Any,
     ) -> None:
-        quantized = kwargs.pop(quantization.KEY, None)
         super().__init__(**kwargs)
-        self._quantized_sublayers = quantized
         self.vocabulary_size = arguments.integer("vocabulary_size", vocabulary_size)
         self.sequence_length = arguments.integer("sequence_length", sequence_length)
         self.embedding_dim = arguments.integer("embedding_dim", embedding_dim)
@@ -81,7 +79,7 @@ class TokenAndPositionEmbedding(BaseLayer):
     def build(self, input_shape: Shape) -> None:
         self.token_embedding.build(tuple(input_shape))
         self.position_embedding.build((*input_shape, self.embedding_dim))
-        quantization.restore(self, self._quantized_sublayers)
+        self._restore_quantization()
 
     def call(
         self, inputs: Tensor, start_index: int | Tensor = 0, positions: Tensor | None = None
@@ -104,7 +102,6 @@ class TokenAndPositionEmbedding(BaseLayer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            **quantization.describe(self),
             "vocabulary_size": self.vocabulary_size,
             "sequence_length": self.sequence_length,
             "embedding_dim": self.embedding_dim,

@@ -4,12 +4,14 @@ import keras
 from keras import ops
 
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers.base import BaseLayer
+from keras_pe.layers.base import register
+from keras_pe.layers.quantization import CompositeLayer
 from keras_pe.layers.ranges import lookup
 from keras_pe.layers.sublayers import is_plain
 
 
-class TokenEmbedding(BaseLayer):
+@register
+class TokenEmbedding(CompositeLayer):
     """The models' token table: ids to vectors of unit variance, and with `reverse` to logits."""
 
     def __init__(self, vocabulary_size: int, width: int, tied: bool = True, **kwargs: Any) -> None:
@@ -25,6 +27,7 @@ class TokenEmbedding(BaseLayer):
 
     def build(self, input_shape: Shape) -> None:
         self.table.build(None)
+        self._restore_quantization()
 
     def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
         table = self.table
@@ -39,6 +42,14 @@ class TokenEmbedding(BaseLayer):
 
     def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
         return self.table.compute_output_spec(inputs, reverse)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "vocabulary_size": self.table.input_dim,
+            "width": self.table.output_dim,
+            "tied": self.table.tie_weights,
+        }
 
 
 def embed_tokens(embedding: keras.layers.Embedding, token_ids: Tensor) -> Tensor:

@@ -9,16 +9,15 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers import quantization
 from keras_pe.layers.attention import Attention, Cache
 from keras_pe.layers.attention_pattern import Pattern
-from keras_pe.layers.base import BaseLayer
 from keras_pe.layers.dropout import Dropout
+from keras_pe.layers.quantization import CompositeLayer
 from keras_pe.layers.schemes import ATTENTION_NAMES, get_scheme, serialize_scheme
 from keras_pe.layers.sublayers import built_norm, fresh_initializer, normalize, project
 
 
-class TransformerBlock(BaseLayer):
+class TransformerBlock(CompositeLayer):
     """Base class of `TransformerEncoder` and `TransformerDecoder`, which take these arguments.
 
     The defaults give KerasHub's outputs and weight files.
@@ -66,9 +65,7 @@ class TransformerBlock(BaseLayer):
         sliding_window: int | None = None,
         **kwargs: Any,
     ) -> None:
-        quantized = kwargs.pop(quantization.KEY, None)
         super().__init__(**kwargs)
-        self._quantized_sublayers = quantized
         self.intermediate_dim = arguments.integer("intermediate_dim", intermediate_dim)
         self.num_heads = arguments.integer("num_heads", num_heads)
         self.dropout = arguments.rate("dropout", dropout)
@@ -214,7 +211,6 @@ class TransformerBlock(BaseLayer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            **quantization.describe(self),
             "intermediate_dim": self.intermediate_dim,
             "num_heads": self.num_heads,
             "dropout": self.dropout,

@@ -6,7 +6,6 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers import quantization
 from keras_pe.layers.attention import Attention, Cache
 from keras_pe.layers.attention_pattern import Pattern, Tokens
 from keras_pe.layers.base import register
@@ -90,7 +89,7 @@ class TransformerDecoder(TransformerBlock):
             self._cross_attention_layer_norm = self._norm("cross_attention_layer_norm")
         self._build_feedforward_denses()
         self._feedforward_layer_norm = self._norm("feedforward_layer_norm")
-        quantization.restore(self, self._quantized_sublayers)
+        self._restore_quantization()
 
     def call(
         self,

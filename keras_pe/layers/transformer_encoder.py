@@ -3,7 +3,6 @@ from typing import Any
 import keras
 
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers import quantization
 from keras_pe.layers.base import register
 from keras_pe.layers.masks import padding_of
 from keras_pe.layers.pattern_builder import PatternBuilder, check_masks
@@ -47,7 +46,7 @@ class TransformerEncoder(TransformerBlock):
         self._build_self_attention(inputs_shape, "inputs", "self_attention_layer")
         self._feedforward_layer_norm = self._norm("feedforward_layer_norm")
         self._build_feedforward_denses()
-        quantization.restore(self, self._quantized_sublayers)
+        self._restore_quantization()
 
     def call(
         self,

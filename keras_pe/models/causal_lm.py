@@ -47,9 +47,11 @@ class CausalLM(GenerativeModel):
         super().__init__(a, SimpleNamespace(decoder=decoder), **kwargs)
 
     @staticmethod
-    def _forward(architecture: Architecture, parts: Any, inputs: dict[str, Tensor]) -> Tensor:
+    def _forward(
+        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
+    ) -> Tensor:
         mask = padding_mask(architecture, inputs)
-        hidden = parts.decoder(inputs["token_ids"], mask, inputs.get("segment_ids"))
+        hidden = parts.decoder(inputs["token_ids"], mask, inputs.get("segment_ids"), training)
         return parts.decoder.embedding(hidden, reverse=True)
 
     def _prompts(self, token_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.generation import Generator
-from keras_pe.layers.masks import both, with_mask
+from keras_pe.layers.masks import with_mask
+from keras_pe.models.architecture import Architecture
 from keras_pe.models.stack import Stack
 from keras_pe.models.transformer_model import TransformerModel, padding_mask
 
@@ -20,6 +22,11 @@ class GenerativeModel(TransformerModel):
     In `fit` and `evaluate` a step counts unless its input or its label is padding. The last step
     of a packed segment counts only if its label is the end token.
     """
+
+    def __init__(self, architecture: Architecture, parts: Any, **kwargs: Any) -> None:
+        last = architecture.vocabulary_size - 1
+        arguments.optional_integer("end_token_id", architecture.end_token_id, 0, last)
+        super().__init__(architecture, parts, **kwargs)
 
     @property
     def decoder(self) -> Stack:
@@ -86,20 +93,28 @@ class GenerativeModel(TransformerModel):
         if x is None or y is None:
             return logits
         inputs, side, a = self._named(x), self._sides[-1], self.architecture
-        counts = padding_mask(a, inputs, side)
-        counts = None if counts is None else ops.cast(counts, "bool")
-        labels = ops.convert_to_tensor(y)
+        ids, labels = inputs[f"{side}token_ids"], ops.convert_to_tensor(y)
         if len(labels.shape) == 3:
             labels = labels[..., 0] if labels.shape[-1] == 1 else ops.argmax(labels, axis=-1)
-        if a.pad_token_id is not None:
-            real = ops.not_equal(labels, a.pad_token_id)
-            if f"{side}padding_mask" in inputs:  # Then the pad id can be a real token too.
-                real = real | ops.concatenate([counts[:, 1:], real[:, -1:]], axis=1)
-            counts = both(counts, real)
+        arguments.shape("labels", labels.shape, batch=ids.shape[0], length=ids.shape[1])
+        real = padding_mask(a, inputs, side)
+        real = ops.ones_like(ids, "bool") if real is None else ops.cast(real, "bool")
+        skipped = _is(labels, a.pad_token_id)
+        if f"{side}padding_mask" in inputs:
+            # Any id may be real or a filler here, so the next input tells which a label is.
+            shifted = ops.equal(labels, _next(ids, labels))
+            skipped = ops.where(shifted, ~_next(real, ~skipped), skipped)
         segments = inputs.get(f"{side}segment_ids")
         if segments is not None:
-            inside = ops.equal(segments, ops.concatenate([segments[:, 1:], segments[:, -1:]], 1))
-            if a.end_token_id is not None:
-                inside = inside | ops.equal(labels, a.end_token_id)
-            counts = both(counts, inside)
-        return logits if counts is None else with_mask(logits, counts)
+            skipped = skipped | ops.not_equal(segments, _next(segments, segments))
+        ends = _is(labels, a.end_token_id) & ~_is(ids, a.end_token_id)
+        return with_mask(logits, real & (ends | ~skipped))
+
+
+def _is(ids: Tensor, token: int | None) -> Tensor:
+    return ops.zeros_like(ids, "bool") if token is None else ops.equal(ids, token)
+
+
+def _next(values: Tensor, last: Tensor) -> Tensor:
+    """Each step's successor in `values`. The final step takes its own entry of `last`."""
+    return ops.concatenate([values[:, 1:], ops.cast(last[:, -1:], values.dtype)], axis=1)

@@ -77,15 +77,18 @@ class Seq2SeqTransformer(GenerativeModel):
         self.source_vocabulary_size = size
 
     @staticmethod
-    def _forward(architecture: Architecture, parts: Any, inputs: dict[str, Tensor]) -> Tensor:
+    def _forward(
+        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
+    ) -> Tensor:
         source_mask = padding_mask(architecture, inputs, "encoder_")
         source_segments = inputs.get("encoder_segment_ids")
         hidden = parts.decoder(
             inputs["decoder_token_ids"],
             padding_mask(architecture, inputs, "decoder_"),
             inputs.get("decoder_segment_ids"),
+            training,
             encoder_sequence=parts.encoder(
-                inputs["encoder_token_ids"], source_mask, source_segments
+                inputs["encoder_token_ids"], source_mask, source_segments, training
             ),
             encoder_padding_mask=source_mask,
             encoder_segment_ids=source_segments,

@@ -50,7 +50,9 @@ class SequenceClassifier(TransformerModel):
         a = Architecture.take_from(
             kwargs, vocabulary_size, num_layers, num_heads, hidden_dim, intermediate_dim, dropout
         )
-        num_classes, dtype = arguments.integer("num_classes", num_classes), kwargs.get("dtype")
+        num_classes, dtype = arguments.integer("num_classes", num_classes, 2), kwargs.get("dtype")
+        if not a.tie_output:
+            arguments.refuse("tie_output", a.tie_output, "left out: a classifier outputs no tokens")
         parts = SimpleNamespace(
             encoder=Stack("encoder", a, token_embedding(a, kwargs), position, causal=False),
             pooling=MeanPooling(dtype=dtype, name="pooling"),
@@ -60,9 +62,11 @@ class SequenceClassifier(TransformerModel):
         self.num_classes = num_classes
 
     @staticmethod
-    def _forward(architecture: Architecture, parts: Any, inputs: dict[str, Tensor]) -> Tensor:
+    def _forward(
+        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
+    ) -> Tensor:
         mask = padding_mask(architecture, inputs)
-        hidden = parts.encoder(inputs["token_ids"], mask)
+        hidden = parts.encoder(inputs["token_ids"], mask, training=training)
         mask = ops.ones_like(inputs["token_ids"]) if mask is None else mask
         return parts.head(parts.pooling(hidden, mask))
 

@@ -78,15 +78,18 @@ class Stack:
         token_ids: Tensor,
         mask: Tensor | None,
         segment_ids: Tensor | None = None,
+        training: bool | None = None,
         **cross: Any,
     ) -> Tensor:
+        # Left out of a graph being drawn, so that its caller can fill it in.
+        mode = {} if training is None else {"training": training}
         x = self.embedding(token_ids)  # (batch, length, hidden_dim)
         if self.add_positions is not None:
             x = self.add_positions(x, segment_ids=segment_ids, mask=mask)
-        x = self.dropout(x)
+        x = self.dropout(x, **mode)
         padding = {"decoder_padding_mask" if self.causal else "padding_mask": mask}
         for block in self.blocks:
-            x = block(x, **padding, segment_ids=segment_ids, **cross)
+            x = block(x, **padding, segment_ids=segment_ids, **cross, **mode)
         return x if self.norm is None else self.norm(x)
 
     def decode(self, token_ids: Tensor, cache: DecodingCache, *source: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class TransformerModel(keras.Model):
         }
         super().__init__(
             inputs=inputs if len(inputs) > 1 else inputs["token_ids"],
-            outputs=self._forward(architecture, parts, inputs),
+            outputs=self._forward(architecture, parts, inputs, None),
             name=kwargs.get("name"),
             trainable=kwargs.get("trainable", True),
         )
@@ -47,20 +47,23 @@ class TransformerModel(keras.Model):
         quantization.restore(self, kwargs.get(quantization.KEY))
 
     @staticmethod
-    def _forward(architecture: Architecture, parts: Any, inputs: dict[str, Tensor]) -> Tensor:
+    def _forward(
+        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
+    ) -> Tensor:
         raise NotImplementedError
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = args[0] if args else kwargs.get("inputs")
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, dict):
+            inputs = {name: value for name, value in inputs.items() if value is not None}
         for value in inputs.values() if isinstance(inputs, dict) else [inputs]:
             check_dense(value)
-        return super().__call__(*args, **kwargs)
+        return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
         if not isinstance(inputs, dict) and len(self._sides) > 1:
             names = " and ".join(f"'{side}token_ids'" for side in self._sides)
             raise ValueError(f"`inputs` must be a dict of {names}. Received: {type(inputs)}")
-        return self._forward(self.architecture, self._parts, self._named(inputs, mask))
+        return self._forward(self.architecture, self._parts, self._named(inputs, mask), training)
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict):
@@ -84,15 +87,7 @@ class TransformerModel(keras.Model):
 
     def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The default loss is `TokenCrossEntropy`, and losses read logits."""
-        name = loss if isinstance(loss, str) else getattr(loss, "__name__", None)
-        if loss is None:
-            loss = TokenCrossEntropy()
-        elif name in _LOGIT_LOSSES:
-            loss = _LOGIT_LOSSES[name](from_logits=True)
-        elif getattr(loss, "from_logits", True) is False:
-            raise ValueError(
-                f"The model returns logits, so `loss` needs from_logits=True. Received: {loss.name}"
-            )
+        loss = TokenCrossEntropy() if loss is None else keras.tree.map_structure(_on_logits, loss)
         super().compile(optimizer, loss, *args, **kwargs)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -108,6 +103,19 @@ class TransformerModel(keras.Model):
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
         }
+
+
+def _on_logits(loss: Any) -> Any:
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", None)
+    if name in _LOGIT_LOSSES:
+        return _LOGIT_LOSSES[name](from_logits=True)
+    if name in ("crossentropy", "ce"):
+        return TokenCrossEntropy()
+    if getattr(loss, "from_logits", True) is False:
+        raise ValueError(
+            f"The model returns logits, so `loss` needs from_logits=True. Received: {loss.name}"
+        )
+    return loss
 
 
 def padding_mask(architecture: Architecture, inputs: dict[str, Tensor], side: str = "") -> Tensor:

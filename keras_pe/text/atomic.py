@@ -3,14 +3,18 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
 @contextmanager
 def new_folder(
-    path: str | os.PathLike[str], overwrite: bool = False, *, marker: str
+    path: str | os.PathLike[str],
+    overwrite: bool = False,
+    *,
+    marker: str,
+    outdated: Collection[str] = (),
 ) -> Iterator[Path]:
     """Yield an empty staging folder beside `path`, and move it to `path` when the block ends.
 
@@ -23,6 +27,7 @@ def new_folder(
             lacks are carried over.
         marker: The name of a file that every folder of this kind holds. A folder without it is
             never replaced.
+        outdated: Names that belong to the previous result, and so are not carried over.
 
     Raises:
         OSError: On entry, `path` is taken or unwritable. On exit, the folder could not be moved
@@ -58,7 +63,7 @@ def new_folder(
     _sync(target.parent)
     if old.exists():
         try:
-            _carry_over(old, target)
+            _carry_over(old, target, outdated)
             _sync(target)
             shutil.rmtree(old)
         except OSError as error:
@@ -118,9 +123,9 @@ def _swap(staging: Path, target: Path, old: Path) -> None:
             old.rename(target)
 
 
-def _carry_over(old: Path, new: Path) -> None:
+def _carry_over(old: Path, new: Path, outdated: Collection[str] = ()) -> None:
     """Move into `new` everything in `old` that `new` has no newer version of."""
-    for entry in list(old.iterdir()):
+    for entry in [entry for entry in old.iterdir() if entry.name not in outdated]:
         twin = new / entry.name
         if entry.is_dir() and not entry.is_symlink() and twin.is_dir():
             _carry_over(entry, twin)

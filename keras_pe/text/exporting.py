@@ -1,10 +1,22 @@
 """A model folder as an artifact that runs without keras_pe."""
 
+import json
+
 from keras_pe.generation.export import export_generator
 from keras_pe.text import folder
 from keras_pe.text.atomic import new_folder
 from keras_pe.text.corpus import FilePath
 from keras_pe.text.translator import NUM_BEAMS, Translator
+
+_MARKER = "keras_pe_export.json"
+_ARTIFACTS = (
+    "saved_model.pb",
+    "fingerprint.pb",
+    "variables",
+    "assets",
+    "encoder.onnx",
+    "decoder_step.onnx",
+)
 
 
 def export(
@@ -15,7 +27,8 @@ def export(
     overwrite: bool = False,
 ) -> None:
     """Writes the folder `out`: what `export_generator` writes, and the tokenizer beside it."""
-    with new_folder(out, overwrite, marker=folder.TOKENIZER) as staging:
+    with new_folder(out, overwrite, marker=_MARKER, outdated=_ARTIFACTS) as staging:
         translator = Translator.load(model_folder)
         export_generator(translator.model, staging, format, num_beams)
         translator.tokenizer.save(staging / folder.TOKENIZER)
+        (staging / _MARKER).write_text(json.dumps({"format": format}) + "\n", encoding="utf-8")

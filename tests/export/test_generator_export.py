@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import keras_pe as pe
+from keras_pe.cli import main
+from tests.helpers import BACKEND, DATA, SIZE, close, code_blocks, python, randomize
+
+FOLDER = DATA / "format_1" / "translator"
+LINES = ["the dog bites the man", "the big cat finds the small mouse", "the man bites the dog"]
+on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="TensorFlow writes these graphs")
+
+
+def documented(marker):
+    [code] = [block for block in code_blocks("docs/export.md") if marker in block]
+    return code
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "format, marker, beams",
+    [("saved_model", "tf.saved_model.load", 4), ("onnx", "InferenceSession", 1)],
+)
+def test_the_documented_examples_translate_without_keras_pe(
+    format, marker, beams, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", str(FOLDER), "exported", "--format", format]) == 0
+    program = documented(marker) + f"\nimport json; print(json.dumps(translate({LINES!r})))"
+    absent = ["keras_pe"] + (["keras", "tensorflow", "torch", "jax"] if format == "onnx" else [])
+    outputs = json.loads(python(program, without=absent).splitlines()[-1])
+    assert outputs == pe.text.Translator.load(FOLDER).translate(LINES, beams)
+
+
+@on_tensorflow
+@pytest.mark.parametrize(
+    "kind, position",
+    [(pe.models.Seq2SeqTransformer, ("learned", "relative")), (pe.models.CausalLM, "rotary")],
+)
+def test_the_signatures_equal_generate(kind, position, tmp_path):
+    import tensorflow as tf
+
+    model = randomize(kind(**SIZE, position=position, tie_output=False), seed=3, scale=0.7)
+    pe.generation.export_generator(model, tmp_path, num_beams=3)
+    loaded = tf.saved_model.load(str(tmp_path))
+    for ids, count in (([[5, 6, 7, 0], [0, 0, 4, 9], [3, 0, 0, 0]], 6), ([[8, 7]], 11)):
+        for name, beams in (("generate", 3), ("generate_greedy", 1)):
+            result = loaded.signatures[name](
+                token_ids=tf.constant(ids), max_new_tokens=tf.constant(count)
+            )
+            tokens, scores = model.generate(ids, count, beams, return_scores=True)
+            assert result["token_ids"].numpy().tolist() == tokens.tolist()
+            close(result["scores"], scores, 1e-4)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="outside the model's tables"):
+        loaded.signatures["generate"](token_ids=tf.constant([[12]]))
+
+
+@on_tensorflow
+@pytest.mark.parametrize("position", [("alibi", "rotary"), ("relative", "relative")])
+def test_onnx_steps_equal_the_full_pass(position, tmp_path):
+    import onnxruntime
+
+    model = randomize(
+        pe.models.Seq2SeqTransformer(
+            **SIZE, position=position, num_key_value_heads=1, sliding_window=3
+        )
+    )
+    pe.generation.export_generator(model, tmp_path, "onnx")
+    encoder, step = (
+        onnxruntime.InferenceSession(tmp_path / f"{n}.onnx") for n in ("encoder", "decoder_step")
+    )
+    source, target = (
+        np.array([[5, 6, 7], [0, 4, 9]], "int32"),
+        np.array([[1, 4, 5, 6], [1, 9, 8, 7]], "int32"),
+    )
+    expected = model({"encoder_token_ids": source, "decoder_token_ids": target})
+    source_cache, source_mask = encoder.run(["source_cache", "source_mask"], {"token_ids": source})
+    feed = {
+        "source_cache": source_cache,
+        "source_mask": source_mask,
+        "cache": source_cache[..., :0, :],
+    }
+    for i in range(4):
+        logits, feed["cache"] = step.run(
+            ["logits", "new_cache"], {**feed, "token_ids": target[:, i : i + 1]}
+        )
+        close(logits, expected[:, i], 1e-4)
+
+
+@on_tensorflow
+def test_overwriting_mixes_no_two_results(tmp_path):
+    other = shutil.copytree(FOLDER, tmp_path / "other")
+    with pytest.raises(FileExistsError, match="holds something else"):
+        pe.text.export(FOLDER, other, overwrite=True)
+    out = tmp_path / "out"
+    out.mkdir()
+    for name in ("keras_pe_export.json", "saved_model.pb", "notes.txt"):
+        (out / name).touch()
+    pe.text.export(FOLDER, out, "onnx", overwrite=True)
+    assert (out / "notes.txt").exists() and not (out / "saved_model.pb").exists()

@@ -1,0 +1,114 @@
+"""Plain `model.export`, run at other sizes in a process without Keras or keras_pe."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_pe as pe
+from keras_pe import layers
+from tests.helpers import BACKEND, SIZE, close, documented_scheme, python, randomize
+
+FORMATS = {
+    "tensorflow": ["tf_saved_model", "onnx", "litert"],
+    "jax": ["tf_saved_model", "onnx"],
+    "torch": ["onnx", "torch"],
+}
+FILES = {
+    "tf_saved_model": "model",
+    "onnx": "model.onnx",
+    "litert": "model.tflite",
+    "torch": "model.pt2",
+}
+RUNNERS = {
+    "tf_saved_model": """
+import tensorflow as tf
+loaded = tf.saved_model.load(path)
+def run(x):
+    return loaded.serve(x).numpy()
+""",
+    "onnx": """
+import onnxruntime
+session = onnxruntime.InferenceSession(path)
+def run(x):
+    values = [x[name] for name in sorted(x)] if isinstance(x, dict) else [x]
+    return session.run(None, {i.name: v for i, v in zip(session.get_inputs(), values)})[0]
+""",
+    "litert": """
+from ai_edge_litert.interpreter import Interpreter
+runner = Interpreter(path).get_signature_runner()
+def run(x):
+    values = [x[name] for name in sorted(x)] if isinstance(x, dict) else [x]
+    return next(iter(runner(**dict(zip(sorted(runner.get_input_details()), values))).values()))
+""",
+    "torch": """
+import torch
+module = torch.export.load(path).module()
+def run(x):
+    x = {k: torch.tensor(v) for k, v in x.items()} if isinstance(x, dict) else torch.tensor(x)
+    return module(x).detach().numpy()
+""",
+}
+
+
+def padded_ids(batch, length):
+    ids = np.random.default_rng(length).integers(1, 12, (batch, length), "int32")
+    ids[-1, :1], ids[0, -2:] = 0, 0
+    return ids
+
+
+def check(model, format, samples, tmp_path):
+    options = {}
+    if format == "torch":
+        import torch
+
+        axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+        options["dynamic_shapes"] = [(keras.tree.map_structure(lambda _: axes, samples[0]),)]
+    path = tmp_path / FILES[format]
+    model.export(str(path), format=format, verbose=False, **options)
+    np.save(tmp_path / "inputs.npy", np.array([samples, None], object))
+    program = f"""
+import numpy as np
+path = sys.argv[1]
+{RUNNERS[format]}
+np.savez(sys.argv[3], *map(run, np.load(sys.argv[2], allow_pickle=True)[0]))
+"""
+    python(program, path, tmp_path / "inputs.npy", tmp_path / "out.npz", without=["keras_pe"])
+    for x, output in zip(samples, np.load(tmp_path / "out.npz").values(), strict=True):
+        close(output, model.predict(x, verbose=0), 2e-4)
+
+
+def every_scheme():
+    ids = keras.Input((None,), dtype="int32")
+    x = layers.TokenAndPositionEmbedding(12, 30, 8, mask_zero=True)(ids)
+    x = x + layers.SinePositionEncoding()(x)
+    x = layers.AddPositions(layers.GridSinePositionEncoding((5, 6)))(x, start_index=1)
+    x = layers.TransformerEncoder(16, 2, activation="gelu", position="rotary")(x)
+    x = layers.TransformerEncoder(16, 2, activation="tanh", position="alibi", dropout=0.1)(
+        x, segment_ids=ids > 4
+    )
+    x = layers.TransformerDecoder(
+        16, 2, position=layers.GridRotaryEmbedding((5, 6), pairing="adjacent")
+    )(x)
+    x = layers.TransformerDecoder(16, 2, position=documented_scheme()())(x)
+    modern = {"num_key_value_heads": 1, "normalization": "rms", "gated": True, "use_bias": False}
+    y = layers.TransformerDecoder(
+        16, 2, activation="silu", position="relative", sliding_window=4, **modern
+    )(x, x)
+    return randomize(keras.Model(ids, keras.layers.GlobalAveragePooling1D()(y)))
+
+
+@pytest.mark.parametrize("format", FORMATS[BACKEND])
+def test_a_model_with_every_scheme(format, tmp_path):
+    check(every_scheme(), format, [padded_ids(3, 7), padded_ids(1, 21)], tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS[BACKEND])
+def test_the_translation_model(format, tmp_path):
+    samples = [
+        {
+            "encoder_token_ids": padded_ids(batch, source),
+            "decoder_token_ids": padded_ids(batch, target),
+        }
+        for batch, source, target in ((3, 7, 5), (1, 4, 19))
+    ]
+    check(randomize(pe.models.Seq2SeqTransformer(**SIZE)), format, samples, tmp_path)

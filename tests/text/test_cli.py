@@ -1,0 +1,139 @@
+import gzip
+import io
+import itertools
+import json
+import shutil
+import sys
+
+import pytest
+from sacrebleu import corpus_bleu
+
+import keras_pe as pe
+from keras_pe.cli import main
+from keras_pe.text.demo_corpus import demo_pairs
+from tests.helpers import DATA
+
+FOLDER = DATA / "format_1" / "translator"
+TINY = ["--steps", "2", "--num-layers", "1", "--hidden-dim", "8", "--intermediate-dim", "8"]
+BITES = {
+    "the dog bites the man": "der Hund beißt den Mann",
+    "the man bites the dog": "der Mann beißt den Hund",
+}
+once = pytest.mark.once
+
+
+def cli(capsys, *arguments):
+    status = main([str(argument) for argument in arguments])
+    return status, *capsys.readouterr()
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    pairs = [*demo_pairs()[0][:100], ("", "leer"), ("long " * 300, "lang")]
+    (tmp_path / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs), "utf-8")
+    return tmp_path / "pairs.tsv"
+
+
+@pytest.fixture(scope="module")
+def translator():
+    return pe.text.Translator.load(FOLDER)
+
+
+def test_train_reports_and_writes_a_folder(corpus, tmp_path, capsys):
+    status, _, err = cli(capsys, "train", corpus, "--out", tmp_path / "[bold]m", *TINY)
+    assert status == 0 and "validation loss" in err
+    assert "1 with an empty side, 1 longer than 256 tokens" in err
+    assert pe.text.Translator.load(tmp_path / "[bold]m").model.architecture.hidden_dim == 8
+
+
+@once
+def test_train_fails_before_training_and_loses_nothing(corpus, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(pe.text.training, "train_model", None)
+    taken = shutil.copytree(FOLDER, tmp_path / "taken")
+    (tmp_path / "short.txt").write_text("one line\n")
+    for arguments, message in [
+        ([corpus, "--out", taken], "--overwrite"),
+        ([corpus, "--out", corpus / "model"], "Cannot write"),
+        ([corpus, tmp_path / "short.txt", "--out", taken, "--overwrite"], "short.txt"),
+        ([tmp_path / "absent.tsv", "--out", tmp_path / "new"], "absent.tsv"),
+        ([corpus, "--out", tmp_path / "new", "--minutes", "0"], "minutes=0"),
+        ([corpus, "--out", tmp_path / "new", "--position", "rope"], "position='rope'"),
+    ]:
+        status, _, err = cli(capsys, "train", *arguments)
+        assert status == 1 and message in err and "Traceback" not in err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pairs.tsv", "short.txt", "taken"]
+    assert (taken / "model.keras").read_bytes() == (FOLDER / "model.keras").read_bytes()
+
+
+@once
+def test_translate_writes_one_line_per_line(tmp_path, capsys, monkeypatch):
+    first, second = BITES
+    text = f"\ufeff{first}\r\n\n \t\n日本語 🐕 </s> [red]\u2028x\n{second}".encode()
+    (tmp_path / "in.gz").write_bytes(gzip.compress(text))
+    status, out, _ = cli(capsys, "translate", FOLDER, tmp_path / "in.gz")
+    lines = out.splitlines()
+    assert status == 0 and len(lines) == 5
+    assert (lines[0], lines[1], lines[2], lines[4]) == (BITES[first], "", "", BITES[second])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
+    assert cli(capsys, "translate", FOLDER)[1] == out
+
+
+@once
+def test_translation_streams(translator):
+    endless = itertools.cycle(BITES)
+    outputs = itertools.islice(translator.translate_stream(endless, read_ahead=3), 7)
+    assert list(outputs) == [*BITES.values()] * 3 + [BITES["the dog bites the man"]]
+
+
+@once
+def test_long_lines_are_refused_and_doubtful_ones_flagged(translator, monkeypatch):
+    with pytest.raises(ValueError, match="Line 2 has 600 tokens, and the limit is 512"):
+        translator.translate(["the dog", "dog " * 600])
+    with pytest.raises(ValueError, match="Line 1 has 1,000,000 characters"):
+        translator.translate(["x" * 10**6])
+    with pytest.warns(pe.text.TranslationWarning, match="line 2 may be incomplete"):
+        translator.translate(["the dog bites the man", "the dog bites the man " * 3])
+    monkeypatch.setattr(translator, "_output_limit", lambda _: 2)
+    with pytest.warns(pe.text.TranslationWarning, match=r"line 1 .* not finish within 2 tokens"):
+        translator.translate(["the dog bites the man"])
+
+
+@once
+def test_evaluate_prints_sacrebleus_score(tmp_path, capsys):
+    references = ["der Hund beißt den Mann", "der Mann beißt den Kater"]
+    for name, lines in (("en", BITES), ("de", references)):
+        (tmp_path / name).write_text("\n".join(lines), "utf-8")
+    status, out, _ = cli(capsys, "evaluate", FOLDER, tmp_path / "en", tmp_path / "de")
+    assert status == 0 and "chrF" in out
+    assert f"BLEU {corpus_bleu(list(BITES.values()), [references]).score:.2f}" in out
+
+
+def flip_a_weight(data):
+    return data[:-2000] + bytes([data[-2000] ^ 1]) + data[-1999:]
+
+
+@once
+@pytest.mark.parametrize(
+    "name, damage, message",
+    [
+        ("model.keras", None, "model.keras is missing"),
+        ("model.keras", lambda data: data[:5000], "model.keras is damaged"),
+        ("model.keras", flip_a_weight, "checksum"),
+        ("tokenizer.json", lambda data: data[:100], "damaged tokenizer"),
+        ("keras_pe.json", lambda data: b"[]", "keras_pe.json is damaged"),
+        ("keras_pe.json", lambda data: json.dumps({"format_version": 2}).encode(), "version 2"),
+    ],
+)
+def test_a_damaged_folder(name, damage, message, tmp_path, capsys):
+    file = shutil.copytree(FOLDER, tmp_path / "model") / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    status, _, err = cli(capsys, "translate", tmp_path / "model", file)
+    assert status == 1 and message in err
+
+
+@once
+def test_demo(tmp_path, capsys):
+    status, out, _ = cli(capsys, "demo", "--out", tmp_path / "demo")
+    assert status == 0 and all(f"{a}  ->  {b}" in out for a, b in BITES.items())
+    assert float(out.split("unseen sentences: ")[1].split("%")[0]) >= 95
+    assert (tmp_path / "demo" / "saved_model" / "saved_model.pb").is_file()
