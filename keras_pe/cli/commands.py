@@ -7,6 +7,7 @@ from typing import Any
 
 import keras_pe as pe
 from keras_pe.cli.display import progress_bar
+from keras_pe.cli.training import train as train
 
 
 def demo(out: str | None = None, **options: Any) -> None:
@@ -23,12 +24,6 @@ def demo(out: str | None = None, **options: Any) -> None:
     else:
         print("Saved, reloaded and exported as a SavedModel.")
     print(f"The model is in {out}." if out else "Pass --out DIR to keep the model.")
-
-
-def train(**options: Any) -> None:
-    with progress_bar(pe.text.training.log_validation) as on_progress:
-        pe.text.train(on_progress=on_progress, **options)
-    print(f"The model is in {options['out']}.")
 
 
 def translate(model_folder: str, file: str | None = None, **options: Any) -> None:

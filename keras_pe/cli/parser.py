@@ -4,26 +4,7 @@ import argparse
 from typing import Any
 
 from keras_pe import __version__
-
-_RECIPE = {
-    "minutes": (float, "time for the whole run (default: 20, unless --steps is given)"),
-    "steps": (int, "the most steps to take"),
-    "vocabulary-size": (int, "the most BPE tokens"),
-    "num-layers": (int, "blocks in the encoder, and in the decoder"),
-    "num-heads": (int, "attention heads"),
-    "hidden-dim": (int, "width of the model"),
-    "intermediate-dim": (int, "width of the feed-forward networks"),
-    "dropout": (float, "dropout rate"),
-    "position": (
-        lambda name: None if name == "none" else name,
-        "sine, learned, rotary, alibi, relative or none",
-    ),
-    "learning-rate": (float, "peak learning rate"),
-    "label-smoothing": (float, "share of probability spread over the vocabulary"),
-    "batch-tokens": (int, "size of a batch"),
-    "max-tokens": (int, "skip pairs with a longer side"),
-    "seed": (int, "random seed"),
-}
+from keras_pe.cli import training
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -42,16 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--out", metavar="DIR", help="keep the model in this folder")
 
     train = command("train", "train a translator and write its model folder")
-    train.add_argument("source", metavar="SOURCE_FILE", help="sentences, or tab-separated pairs")
-    train.add_argument("target", metavar="TARGET_FILE", nargs="?", help="their translations")
-    train.add_argument("--out", metavar="DIR", required=True, help="the model folder")
-    train.add_argument(
-        "--validation", metavar="FILE", nargs="+", help="one or two files (default: hold out 2%%)"
-    )
-    for name, (kind, summary) in _RECIPE.items():
-        train.add_argument(
-            f"--{name}", type=kind, metavar="NAME" if name == "position" else "N", help=summary
-        )
+    training.add_arguments(train)
 
     translate = command("translate", "write one translated line for each line read")
     evaluate = command("evaluate", "print BLEU and chrF on a test set")

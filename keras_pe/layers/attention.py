@@ -1,11 +1,13 @@
 """The one attention layer: self and cross, training and cached decoding."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import keras
 from keras import ops
 
 from keras_pe.backend import Shape, Tensor
+from keras_pe.layers import probe
 from keras_pe.layers.attention_kernel import attend
 from keras_pe.layers.attention_pattern import Pattern
 from keras_pe.layers.base import BaseLayer
@@ -79,24 +81,32 @@ class Attention(BaseLayer):
         return_weights: bool = False,
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        queries = project(self.query_dense, inputs)  # (batch, length, heads, head_dim)
+        note = partial(probe.note, self)
+        note("padding mask", pattern.keys.mask)
+        queries = note("queries", project(self.query_dense, inputs))  # (batch, length, heads, dim)
         stored = None if cache is None else cache.read()
-        keys = project(self.key_dense, source) if stored is None else queries
+        keys = values = queries
+        if stored is None:
+            keys = note("keys", project(self.key_dense, source))
+            values = note("values", project(self.value_dense, source))
         if scheme is not None and scheme.has_hook("transform"):
             turned = scheme.transform(queries, keys, pattern.queries.positions)
             queries, keys = (ops.cast(tensor, inputs.dtype) for tensor in turned)
         if stored is None:
-            stored = swap_heads(keys), swap_heads(project(self.value_dense, source))
+            stored = swap_heads(keys), swap_heads(values)
             stored = stored if cache is None else cache.write(*stored)
         attended, weights = attend(
-            swap_heads(queries),
-            *stored,
+            note("query heads", swap_heads(queries)),
+            note("key heads", stored[0]),
+            note("value heads", stored[1]),
             pattern,
             scheme.score_bias if scheme is not None and scheme.has_hook("score_bias") else None,
             (self.dropout, self.seed_generator) if training and self.seed_generator else None,
-            return_weights,
+            return_weights or probe.active(),
+            note,
         )
-        return project(self.output_dense, swap_heads(attended), input_axes=2), weights
+        joined = note("joined heads", swap_heads(note("weights x values", attended)))
+        return note("output projection", project(self.output_dense, joined, input_axes=2)), weights
 
 
 def swap_heads(x: Tensor) -> Tensor:

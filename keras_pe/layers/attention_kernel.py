@@ -23,6 +23,7 @@ def attend(
     score_bias: Callable[[Tensor, Tensor, int], Tensor] | None = None,
     dropout: tuple[float, keras.random.SeedGenerator] | None = None,
     return_weights: bool = False,
+    note: Callable[[str, Tensor], Tensor] = lambda _, value: value,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the attended values and, if asked, the weights before dropout.
 
@@ -45,7 +46,7 @@ def attend(
 
     heads, head_dim = int(queries.shape[1]), int(queries.shape[3])
     scores = _grouped_product(queries * head_dim**-0.5, keys, "bhqd,bhkd->bhqk")
-    scores, visible = ops.cast(scores, backend.wide(dtype)), pattern.visible()
+    scores, visible = note("scores", ops.cast(scores, backend.wide(dtype))), pattern.visible()
     if score_bias is not None:
         bias = score_bias(pattern.queries.positions, pattern.keys.positions, heads)
         scores = scores + ops.cast(bias, scores.dtype)
@@ -54,14 +55,14 @@ def attend(
         scores, visible = scores + bias, both(visible, ops.logical_not(bias <= _HIDDEN))
     if visible is not None:
         scores = ops.where(visible, scores, ops.cast(_HIDDEN, scores.dtype))
-    weights = ops.cast(backend.softmax(scores), dtype)
+    weights = ops.cast(backend.softmax(note("masked scores", scores)), dtype)
     kept = weights if dropout is None else drop(weights, *dropout)
     attended = _grouped_product(kept, values, "bhqk,bhkd->bhqd")
     if visible is not None:
         sees_any = ops.any(visible, axis=-1, keepdims=True)
         attended = ops.where(sees_any, attended, zero)
         weights = ops.where(sees_any, weights, zero) if return_weights else weights
-    return attended, weights if return_weights else None
+    return attended, note("weights", weights) if return_weights else None
 
 
 def _grouped_product(left: Tensor, right: Tensor, equation: str) -> Tensor:

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
+from keras_pe.layers import probe
 from keras_pe.layers.attention import Attention, Cache
 from keras_pe.layers.attention_pattern import Pattern
 from keras_pe.layers.dropout import Dropout
@@ -177,9 +178,12 @@ class TransformerBlock(CompositeLayer):
         sublayer: Callable[[Tensor], tuple[Tensor, Tensor | None]],
         training: bool | None,
     ) -> tuple[Tensor, Tensor | None]:
-        y, weights = sublayer(normalize(norm, x) if self.normalize_first else x)
-        x = x + self._dropout.call(y, training)
-        return x if self.normalize_first else normalize(norm, x), weights
+        if self.normalize_first:
+            y, weights = sublayer(probe.note(self, "norm", normalize(norm, x)))
+            return probe.note(self, "add", x + self._dropout.call(y, training)), weights
+        y, weights = sublayer(x)
+        x = normalize(norm, x + self._dropout.call(y, training))
+        return probe.note(self, "add and norm", x), weights
 
     def _attend_to_self(
         self,
@@ -200,7 +204,9 @@ class TransformerBlock(CompositeLayer):
             hidden = project(self._feedforward_intermediate_dense, y)
             if self.gated:
                 hidden = hidden * project(self._feedforward_linear_dense, y)
-            return project(self._feedforward_output_dense, hidden), None
+            probe.note(self, "feed-forward hidden", hidden)
+            y = project(self._feedforward_output_dense, hidden)
+            return probe.note(self, "feed-forward output", y), None
 
         return self._residual(x, self._feedforward_layer_norm, network, training)[0]
 
