@@ -1,8 +1,11 @@
 from dataclasses import dataclass
 
+import keras
+
 from keras_pe import arguments
 from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text.translator import MAX_LINE_TOKENS
+from keras_pe.training.optimizer import BlockMuon
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ class Recipe:
     def seconds(self) -> float | None:
         minutes = 20 if self.minutes is None and self.steps is None else self.minutes
         return None if minutes is None else 60 * minutes
+
+    def optimizer(self, model: keras.Model) -> keras.optimizers.Optimizer:
+        return BlockMuon(0.0, adam_beta_2=0.98, epsilon=1e-8)
 
     def model(self, vocabulary_size: int) -> Seq2SeqTransformer:
         return Seq2SeqTransformer(
