@@ -7,6 +7,7 @@ import keras
 
 from keras_pe import arguments
 from keras_pe.layers import quantization
+from keras_pe.models.layout import check_splits
 
 KERAS_ARGUMENTS = ("name", "trainable", "dtype", quantization.KEY)
 _FOR_BLOCKS = (
@@ -77,6 +78,13 @@ class Architecture:
         arguments.optional_integer("pad_token_id", self.pad_token_id, 0, self.vocabulary_size - 1)
         arguments.integer("start_token_id", self.start_token_id, 0)
         arguments.optional_integer("end_token_id", self.end_token_id, 0)
+        shared = arguments.optional_integer("num_key_value_heads", self.num_key_value_heads)
+        check_splits(
+            num_heads=self.num_heads,
+            num_key_value_heads=shared or self.num_heads,
+            intermediate_dim=arguments.integer("intermediate_dim", self.intermediate_dim),
+            vocabulary_size=self.vocabulary_size,
+        )
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any], *sizes: Any) -> "Architecture":

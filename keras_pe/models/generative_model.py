@@ -75,21 +75,7 @@ class GenerativeModel(TransformerModel):
         """The prompts and sources for the generator. Takes the model's own out of `options`."""
         raise NotImplementedError
 
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Tensor:
-        return super().compute_loss(x, y, self._counted(x, y, y_pred), sample_weight, training)
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return super().compute_metrics(x, y, self._counted(x, y, y_pred), sample_weight)
-
     def _counted(self, x: Any, y: Tensor, logits: Tensor) -> Tensor:
-        """`logits`, masked to the steps that count."""
         if x is None or y is None:
             return logits
         inputs, side, a = self._named(x), self._sides[-1], self.architecture

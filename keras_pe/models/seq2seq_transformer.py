@@ -11,6 +11,7 @@ from keras_pe.layers.schemes import serialize_scheme
 from keras_pe.layers.token_embedding import TokenEmbedding
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.generative_model import GenerativeModel
+from keras_pe.models.layout import check_splits
 from keras_pe.models.stack import Stack
 from keras_pe.models.transformer_model import padding_mask, token_embedding
 
@@ -63,6 +64,7 @@ class Seq2SeqTransformer(GenerativeModel):
         size = arguments.optional_integer(
             "source_vocabulary_size", source_vocabulary_size, (a.pad_token_id or 0) + 1
         )
+        check_splits(source_vocabulary_size=size)
         source = target = token_embedding(a, kwargs)
         if size is not None:
             source = TokenEmbedding(

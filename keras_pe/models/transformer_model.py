@@ -5,10 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend, distribution
 from keras_pe.backend import Tensor
 from keras_pe.layers import quantization
 from keras_pe.layers.base import check_dense
+from keras_pe.layers.masks import read_mask
 from keras_pe.layers.token_embedding import TokenEmbedding
 from keras_pe.models.architecture import Architecture
 from keras_pe.training.loss import TokenCrossEntropy
@@ -18,6 +19,8 @@ _LOGIT_LOSSES = {
     "categorical_crossentropy": keras.losses.CategoricalCrossentropy,
     "binary_crossentropy": keras.losses.BinaryCrossentropy,
 }
+#: A subclass that overrides one of these may log another loss than ours, so its log is left alone.
+_STEPS = ("compute_loss", "train_step", "test_step")
 
 
 class TransformerModel(keras.Model):
@@ -30,6 +33,14 @@ class TransformerModel(keras.Model):
     #: The prefixes of the input names: one per sequence that the model reads.
     _sides: tuple[str, ...] = ("",)
     _optional_inputs: tuple[str, ...] = ("padding_mask", "segment_ids")
+
+    fit = distribution.any_batch_size(keras.Model.fit)
+    evaluate = distribution.any_batch_size(keras.Model.evaluate)
+    predict = distribution.any_batch_size(keras.Model.predict)
+    train_on_batch = distribution.any_batch_size(keras.Model.train_on_batch)
+    test_on_batch = distribution.any_batch_size(keras.Model.test_on_batch)
+    predict_on_batch = distribution.any_batch_size(keras.Model.predict_on_batch)
+    train_step = distribution.numbering_rows(keras.Model.train_step)
 
     def __init__(self, architecture: Architecture, parts: Any, **kwargs: Any) -> None:
         inputs = {
@@ -83,12 +94,44 @@ class TransformerModel(keras.Model):
         for name, value in named.items():
             ids = named[owners[arguments.choice("input name", name, owners)]]
             arguments.shape(name, value.shape, batch=ids.shape[0], length=ids.shape[-1])
-        return named
+        return {name: distribution.split_batch(value) for name, value in named.items()}
 
     def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The default loss is `TokenCrossEntropy`, and losses read logits."""
         loss = TokenCrossEntropy() if loss is None else keras.tree.map_structure(_on_logits, loss)
         super().compile(optimizer, loss, *args, **kwargs)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        """As in Keras, but a mean is over all terms alike, whichever batch or replica has them."""
+        logits = self._counted(x, y, y_pred)
+        loss = super().compute_loss(x, y, logits, sample_weight, training)
+        compiled = keras.tree.flatten(getattr(self, "loss", None))[0]
+        reduction = getattr(compiled, "reduction", "mean")
+        if compiled is None or reduction in (None, "none"):
+            return loss
+        rows, is_mean = ops.cast(backend.size(logits, 0), loss.dtype), reduction != "sum"
+        weights = sample_weight if reduction == "mean_with_sample_weight" else None
+        terms = _terms(logits, weights, loss.dtype) if is_mean else rows
+        loss, terms = distribution.share_of_loss(loss, terms, is_mean)
+        if all(getattr(type(self), name) is getattr(TransformerModel, name) for name in _STEPS):
+            # Keras is about to log this loss with the weight `rows`, which makes `terms` in all.
+            reported = ops.stop_gradient(loss) * distribution.replicas()
+            self.metrics[0].update_state(reported, terms - rows)
+        return loss
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, self._counted(x, y, y_pred), sample_weight)
+
+    def _counted(self, x: Any, y: Tensor, logits: Tensor) -> Tensor:
+        """`logits`, masked to the steps that count."""
+        return logits
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras skips this step for a model that overrides `compile`.
@@ -103,6 +146,20 @@ class TransformerModel(keras.Model):
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
         }
+
+
+def _terms(logits: Tensor, weights: Tensor | None, dtype: Any) -> Tensor:
+    """What a mean loss divides by: the steps or rows that count, or the sum of their `weights`."""
+    mask = read_mask(logits)
+    counted = ops.ones(ops.shape(logits)[:-1], dtype) if mask is None else ops.cast(mask, dtype)
+    if weights is None:
+        return ops.sum(counted)
+    weights = ops.cast(keras.tree.flatten(weights)[0], dtype)
+    if len(weights.shape) > len(counted.shape):
+        weights = ops.squeeze(weights, -1)
+    if len(weights.shape) < len(counted.shape):
+        weights = ops.expand_dims(weights, -1)
+    return ops.sum(counted * weights)
 
 
 def _on_logits(loss: Any) -> Any:

@@ -1,0 +1,136 @@
+"""What Keras's distribution engines need to give the result of one device.
+
+JAX runs one program on the whole batch, and only has to be told how to split it. TensorFlow runs a
+copy of the program on each replica, and the copies have to agree on dropout and on the mean loss.
+"""
+
+import copy
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+# `backend` imports this module.
+Tensor: TypeAlias = Any
+Method: TypeAlias = Callable[..., Any]
+_BACKEND = keras.backend.backend()
+
+if _BACKEND == "jax":
+    import jax
+elif _BACKEND == "tensorflow":
+    import tensorflow as tf
+
+#: While Keras hands out whole batches: the layouts that `split_batch` has yet to give them.
+_DATA_LAYOUT: ContextVar[Method | None] = ContextVar("data_layout", default=None)
+#: In a replica's training step: the rows of the batch before its own, and the number of its own.
+_ROWS: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("rows", default=None)
+
+
+def any_batch_size(method: Method) -> Method:
+    """Lets `fit` and its like take batches that the JAX devices of one process cannot share evenly.
+
+    JAX splits an array unevenly only inside a compiled function. So every device is handed the
+    whole batch of ids, which is small, and the model calls `split_batch` on it.
+    """
+    if _BACKEND != "jax":
+        return method
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        current = keras.distribution.distribution()
+        if current is None or jax.process_count() > 1 or _DATA_LAYOUT.get() is not None:
+            return method(*args, **kwargs)
+        unsplit = copy.copy(current)
+        unsplit.get_data_layout = lambda shape: keras.distribution.TensorLayout(
+            [None] * len(shape), current.device_mesh
+        )
+        with unsplit.scope():
+            return _call_with(_DATA_LAYOUT, current.get_data_layout, method, *args, **kwargs)
+
+    return wrapper
+
+
+def split_batch(x: Tensor) -> Tensor:
+    """`x` with its rows spread over the devices, where `any_batch_size` has left that undone."""
+    if _BACKEND != "jax":
+        return x
+    layout = _DATA_LAYOUT.get()
+    if layout is None or not isinstance(x, jax.core.Tracer):
+        return x
+    return keras.distribution.distribute_tensor(x, layout(x.shape))
+
+
+def numbering_rows(train_step: Method) -> Method:
+    """Tells `dropout_offset` where a TensorFlow replica's rows stand in the whole batch."""
+    if _BACKEND != "tensorflow":
+        return train_step
+
+    @wraps(train_step)
+    def wrapper(model: keras.Model, data: Any) -> Any:
+        replica = _replica()
+        if replica is None:
+            return train_step(model, data)
+        rows = tf.shape(next(x for x in keras.tree.flatten(data) if x is not None))[0]
+        later = tf.range(replica.num_replicas_in_sync) > replica.replica_id_in_sync_group
+        before = replica.all_reduce("SUM", tf.where(later, tf.cast(rows, tf.float32), 0.0))
+        place = tf.cast(before[replica.replica_id_in_sync_group], tf.int64), tf.cast(rows, tf.int64)
+        return _call_with(_ROWS, place, train_step, model, data)
+
+    return wrapper
+
+
+def dropout_offset(size: Tensor) -> Tensor:
+    """The index of the first of `size` random draws, which differs between TensorFlow replicas.
+
+    Replicas share their seeds. Under `numbering_rows` each takes the draws that one device would
+    give to its rows, and otherwise a range of its own among the 2**32 that there are.
+    """
+    replica, place = _replica(), _ROWS.get()
+    if replica is None:
+        return 0
+    if place is None:
+        index = tf.cast(replica.replica_id_in_sync_group, tf.int64)
+        return index * (2**32 // replica.num_replicas_in_sync)
+    before, rows = place
+    return before * (tf.cast(size, tf.int64) // tf.maximum(rows, 1))
+
+
+def share_of_loss(loss: Tensor, weight: Tensor, is_mean: bool) -> tuple[Tensor, Tensor]:
+    """A TensorFlow replica's loss and weight, as equal parts of those of the whole batch.
+
+    Keras adds up the replicas' mean losses as if each were over equally many terms. Here each
+    counts by `weight`, its number of terms. The gradient stays that of the replica's own rows.
+    """
+    replica = _replica()
+    if replica is None:
+        return loss, weight
+    own = loss * weight if is_mean else loss
+    sums = replica.all_reduce("SUM", ops.stack([ops.stop_gradient(own), weight]))
+    total, weight = ops.unstack(sums / replica.num_replicas_in_sync)
+    shared = total + (own - ops.stop_gradient(own))
+    return ops.divide_no_nan(shared, weight) if is_mean else shared, weight
+
+
+def replicas() -> int:
+    """The number of TensorFlow replicas, by which Keras has divided a loss. Otherwise 1."""
+    replica = _replica()
+    return 1 if replica is None else replica.num_replicas_in_sync
+
+
+def _replica() -> Any:
+    """TensorFlow's context of the running replica, if it is one of several."""
+    context = tf.distribute.get_replica_context() if _BACKEND == "tensorflow" else None
+    return context if context is not None and context.num_replicas_in_sync > 1 else None
+
+
+def _call_with(
+    variable: ContextVar, value: Any, method: Method, /, *args: Any, **kwargs: Any
+) -> Any:
+    token = variable.set(value)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        variable.reset(token)
