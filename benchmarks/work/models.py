@@ -1,0 +1,67 @@
+"""The reference models on random tokens, with random weights."""
+
+import tempfile
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+
+import keras_pe as pe
+from benchmarks.cases import CT2, OURS
+from benchmarks.work import ctranslate, hub, hub_search, tools
+from benchmarks.worker import Job, UnsupportedError
+
+
+def _twin(model: Any, p: SimpleNamespace, training: bool = False) -> hub.Twin:
+    return hub.Twin(model, tools.DROPOUT if training else hub.inference_dropout(p.fused))
+
+
+def _generate(side: str, model: Any, p: SimpleNamespace, beams: int) -> Job:
+    ids, limits = tools.token_ids(p, p.length), [p.steps] * p.batch
+    if side == OURS:
+        return Job(partial(model.generate, ids, p.steps, beams, end_token_id=None))
+    if side == CT2:
+        return Job(partial(ctranslate.Search(model, beams, None), [(ids.tolist(), limits)]))
+    search = hub_search.Search(_twin(model, p), beams, None, p.xla, p.sampler)
+    return Job(partial(search, ids, limits, p.steps))
+
+
+def decode(side: str, p: SimpleNamespace) -> Job:
+    model = tools.randomize(tools.reference_model(pe.models.Seq2SeqTransformer, p))
+    return _generate(side, model, p, p.beams)
+
+
+def language_model(side: str, p: SimpleNamespace) -> Job:
+    model = tools.randomize(tools.reference_model(pe.models.CausalLM, p))
+    if p.task == "generate":
+        return _generate(side, model, p, 1)
+    rows = [tools.token_ids(p, p.length + 1, seed) for seed in range(p.steps)]
+    batches = [(ids[:, :-1], ids[:, 1:]) for ids in rows]
+    loss = pe.training.TokenCrossEntropy()
+    if side != OURS:
+        model = _twin(model, p, training=True).model
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return tools.fit_job(model, loss, batches, batches[0], p.xla)
+
+
+def classifier(side: str, p: SimpleNamespace) -> Job:
+    if p.task == "serve" and tools.BACKEND == "torch":
+        raise UnsupportedError("a SavedModel comes from TensorFlow or JAX")
+    model = tools.randomize(tools.reference_model(pe.models.SequenceClassifier, p))
+    model = model if side == OURS else _twin(model, p, p.task == "fit").model
+    real = tools.real_tokens(p.batch, p.length)
+    rows = [tools.token_ids(p, p.length, seed) * real for seed in range(p.steps)]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    if p.task == "fit":
+        batches = [(ids, ids[:, 0] % 2) for ids in rows]
+        return tools.fit_job(model, loss, batches, batches[0], p.xla)
+    if p.task == "predict":
+        tools.compile_model(model, loss, p.xla)
+        run = partial(model.predict, np.concatenate(rows), p.batch, verbose=0)
+        return Job(run, lambda logits: [logits])
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(folder, verbose=False)
+        served = tools.peer("tensorflow").saved_model.load(folder)
+    return Job(lambda: served.serve(rows[0]).numpy(), lambda logits: [logits])
