@@ -1,6 +1,7 @@
 """Messages and the progress bar, on standard error. Text is never read as markup."""
 
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,20 +36,30 @@ def messages() -> Iterator[None]:
         logger.propagate = propagate
 
 
+class Bar:
+    """An `on_progress` function that moves a bar, and then calls `also`."""
+
+    def __init__(self, bar: Progress, also: Callable[[Any], None]) -> None:
+        self._bar, self._also = bar, also
+        self._task = bar.add_task("preparing", total=1.0)
+
+    def __call__(self, progress: Any) -> None:
+        description = f"step {progress.step}, loss {progress.loss:.2f}"
+        self._bar.update(self._task, completed=progress.fraction, description=description)
+        self._also(progress)
+
+    def preparing(self, stage: str, done: int, total: int | None) -> None:
+        description = f"{stage}, {done:,} pairs" if done else stage
+        self._bar.update(self._task, completed=done / (total or math.inf), description=description)
+
+
 @contextmanager
-def progress_bar(also: Callable[[Any], None]) -> Iterator[Callable[[Any], None]]:
-    """Yields an `on_progress` function that draws a bar on a terminal, and calls `also`."""
+def progress_bar(also: Callable[[Any], None]) -> Iterator[Bar]:
+    """Yields a bar, which is drawn only on a terminal."""
     console = Console(stderr=True)
     text = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("preparing", total=1.0)
-
-        def on_progress(progress: Any) -> None:
-            description = f"step {progress.step}, loss {progress.loss:.2f}"
-            bar.update(task, completed=progress.fraction, description=description)
-            also(progress)
-
-        yield on_progress
+        yield Bar(bar, also)

@@ -23,6 +23,7 @@ _RECIPE = {
     "label-smoothing": (float, "share of probability spread over the vocabulary"),
     "batch-tokens": (int, "size of a batch"),
     "max-tokens": (int, "skip pairs with a longer side"),
+    "precision": (str, "float32, or float16 or bfloat16 for mixed precision"),
     "seed": (int, "random seed"),
 }
 
@@ -35,12 +36,31 @@ def add_arguments(train: argparse.ArgumentParser) -> None:
         "--validation", metavar="FILE", nargs="+", help="one or two files (default: hold out 2%%)"
     )
     for name, (kind, summary) in _RECIPE.items():
-        train.add_argument(
-            f"--{name}", type=kind, metavar="NAME" if name == "position" else "N", help=summary
-        )
+        metavar = "N" if kind in (int, float) else "NAME"
+        train.add_argument(f"--{name}", type=kind, metavar=metavar, help=summary)
+    long_runs = train.add_argument_group("checkpoints")
+    long_runs.add_argument(
+        "--resume",
+        choices=("same", "adjust", "never"),
+        help="go on from a checkpoint of the same run (default); also with new minutes, steps, "
+        "learning rate or label smoothing; or discard it",
+    )
+    long_runs.add_argument(
+        "--checkpoint-minutes", type=float, metavar="N", help="the longest gap (default: 5)"
+    )
+    machines = train.add_argument_group("several machines")
+    machines.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    machines.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    machines.add_argument("--process-id", type=int, metavar="N", help="this one, from 0")
 
 
 def train(**options: Any) -> None:
-    with progress_bar(pe.text.training.log_validation) as on_progress:
-        pe.text.train(on_progress=on_progress, **options)
-    print(f"The model is in {options['out']}.")
+    with progress_bar(pe.text.training.log_validation) as bar:
+
+        def on_preparation(stage: str, done: int, total: int | None) -> None:
+            bar.preparing(stage, done, total)
+            pe.text.preparation.log_preparation(stage, done, total)
+
+        pe.text.train(on_progress=bar, on_preparation=on_preparation, **options)
+    where = " on process 0" if options.get("process_id") else ""
+    print(f"The model is in {options['out']}{where}.")

@@ -3,7 +3,7 @@
 from keras_pe.installation import require, require_backend
 
 require_backend()
-require("text", "tokenizers", "sacrebleu")
+require("text", "tokenizers", "sacrebleu", "filelock")
 
 from keras_pe.text.corpus import read_lines, read_pairs
 from keras_pe.text.demonstration import demo

@@ -15,6 +15,7 @@ def new_folder(
     *,
     marker: str,
     outdated: Collection[str] = (),
+    within: Path | None = None,
 ) -> Iterator[Path]:
     """Yield an empty staging folder beside `path`, and move it to `path` when the block ends.
 
@@ -28,21 +29,20 @@ def new_folder(
         marker: The name of a file that every folder of this kind holds. A folder without it is
             never replaced.
         outdated: Names that belong to the previous result, and so are not carried over.
+        within: Another place for the staging folder, on the same file system.
 
     Raises:
         OSError: On entry, `path` is taken or unwritable. On exit, the folder could not be moved
             into place; it is kept, and the message says where.
     """
     target = Path(os.path.realpath(path))
-    _check_place(target, overwrite, marker)
+    check_place(target, overwrite, marker)
     occupant = _occupant(target)
-    staging = _sibling(target, "new")
+    staging = _sibling(within / target.name if within else target, "new")
     try:
         staging.mkdir(parents=True)
     except OSError as error:
-        raise type(error)(
-            f"Cannot write {target}: {error.strerror}. Choose a place inside a writable folder."
-        ) from None
+        raise unwritable(target, error) from None
     try:
         yield staging
     except BaseException:
@@ -73,7 +73,14 @@ def new_folder(
             ) from None
 
 
-def _check_place(target: Path, overwrite: bool, marker: str) -> None:
+def unwritable(target: Path, error: OSError) -> OSError:
+    return type(error)(
+        f"Cannot write {target}: {error.strerror}. Choose a place inside a writable folder."
+    )
+
+
+def check_place(target: Path, overwrite: bool, marker: str) -> None:
+    """Raise an `OSError` unless `new_folder` may put a folder at the real path `target`."""
     if not os.path.lexists(target):
         return
     if not target.is_dir():

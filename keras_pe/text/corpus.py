@@ -7,9 +7,12 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import BinaryIO
+
+from keras_pe.text.spool import Spool
 
 MAX_LINE_CHARACTERS = 10_000
 
@@ -25,6 +28,7 @@ _COLUMN_NAME = re.compile(
 _TWO_FILES = "give two files, source and target, with one sentence per line"
 
 FilePath = str | os.PathLike[str]
+_Rows = Iterator[tuple[int, list[str]]]  # The number and the cells of each line that has text.
 
 
 @dataclass
@@ -72,16 +76,7 @@ def read_aligned(source: FilePath, target: FilePath) -> list[tuple[str, str]]:
     Raises:
         ValueError: A file is unreadable as text, or has a sentence past the end of the other.
     """
-    sides = [[clean(line) for line in read_lines(path)] for path in (source, target)]
-    length = max((n for side in sides for n, line in enumerate(side, 1) if line), default=0)
-    sources, targets = (side[:length] for side in sides)
-    if len(sources) != len(targets):
-        raise ValueError(
-            f"{source} has {len(sources)} lines but {target} has {len(targets)}, so line "
-            f"{min(len(sources), len(targets)) + 1} has no partner. Each line of one file must "
-            "translate the same line of the other: look for a missing, extra or split line."
-        )
-    return list(zip(sources, targets, strict=True))
+    return list(_without_blank_end(_aligned_rows(source, target)))
 
 
 def read_pairs(source: FilePath, target: FilePath | None = None) -> Corpus:
@@ -96,15 +91,61 @@ def read_pairs(source: FilePath, target: FilePath | None = None) -> Corpus:
     Raises:
         ValueError: A file is unreadable as text, is ambiguous, or holds no usable pair.
     """
-    rows = _read_table(source) if target is None else read_aligned(source, target)
+    rows = list(stream_pairs(source, target))
     pairs = [pair for pair in rows if all(pair)]
-    if not pairs:
+    return Corpus(pairs, skipped_empty=len(rows) - len(pairs))
+
+
+def stream_pairs(
+    source: FilePath, target: FilePath | None = None, *, scratch: FilePath | None = None
+) -> Iterator[tuple[str, str]]:
+    """As `read_pairs`, but yield the pairs one by one, those with an empty side too.
+
+    Each file is read once. A tab-separated one is copied to a nameless file in `scratch`, to be
+    checked as a whole before its first pair is yielded.
+    """
+    rows = _table_rows(source, scratch) if target is None else _aligned_rows(source, target)
+    usable = False
+    for pair in _without_blank_end(rows):
+        usable = usable or all(pair)
+        yield pair
+    if not usable:
         where = source if target is None else f"{source} and {target}"
         raise ValueError(
             f"{where}: no usable sentence pair. Give at least one line with both a source "
             "sentence and its translation."
         )
-    return Corpus(pairs, skipped_empty=len(rows) - len(pairs))
+
+
+def _without_blank_end(rows: Iterable[Sequence[str]]) -> Iterator[tuple[str, str]]:
+    """Yield the first two cells of each row, up to the last row with text."""
+    blanks = 0
+    for cells in rows:
+        if not any(cells):
+            blanks += 1
+            continue
+        for _ in range(blanks):
+            yield "", ""
+        blanks = 0
+        yield cells[0], cells[1]
+
+
+def _aligned_rows(source: FilePath, target: FilePath) -> Iterator[tuple[str, str]]:
+    shared = last = 0
+    longer = None
+    for number, (first, second) in enumerate(zip_longest(*map(read_lines, (source, target))), 1):
+        if first is not None and second is not None:
+            shared = number
+            yield clean(first), clean(second)
+        elif clean(first or second or ""):
+            last, longer = number, first is not None
+    if last:
+        sources, targets = (last, shared) if longer else (shared, last)
+        raise ValueError(
+            f"{source} has {sources} lines but {target} has {targets}, so line {shared + 1} has "
+            "no partner. Each line of one file must translate the same line of the other: look "
+            "for a missing, extra or split line."
+        )
 
 
 def _stream_lines(stream: BinaryIO | gzip.GzipFile, name: str) -> Iterator[str]:
@@ -136,7 +177,7 @@ def _decode(raw: bytes, where: str) -> str:
         )
     if len(raw) <= _MAX_LINE_BYTES:
         try:
-            line = unicodedata.normalize("NFC", content.decode("utf-8-sig"))
+            line = unicodedata.normalize("NFC", content.removeprefix(codecs.BOM_UTF8).decode())
         except UnicodeDecodeError as error:
             raise ValueError(
                 f"{where}: byte 0x{error.object[error.start]:02x} is not valid UTF-8. Save the "
@@ -150,38 +191,55 @@ def _decode(raw: bytes, where: str) -> str:
     )
 
 
-def _read_table(path: FilePath) -> list[tuple[str, str]]:
-    """Return one pair per line of a tab-separated file, up to its last line with text."""
-    lines = _unquote([[clean(cell) for cell in line.split("\t")] for line in read_lines(path)])
-    rows = {number: cells for number, cells in enumerate(lines, 1) if any(cells)}
-    if not rows:
-        return []
-    _check_columns(path, rows)
-    _check_contents(path, rows)
-    return [(cells[0], cells[1]) if any(cells) else ("", "") for cells in lines[: max(rows)]]
+def _table_rows(path: FilePath, scratch: FilePath | None) -> Iterator[list[str]]:
+    """Yield the cells of each line of a tab-separated file."""
+    with Spool(scratch) as spool:
+        spool.extend([clean(cell) for cell in line.split("\t")] for line in read_lines(path))
+        quoted = _is_spreadsheet_quoted(spool)
+
+        def lines() -> Iterator[list[str]]:
+            return map(_unquote, spool) if quoted else iter(spool)
+
+        def rows() -> _Rows:
+            return ((number, cells) for number, cells in enumerate(lines(), 1) if any(cells))
+
+        _check_columns(path, rows())
+        _check_contents(path, rows)
+        yield from lines()
 
 
-def _unquote(rows: list[list[str]]) -> list[list[str]]:
-    """Undo spreadsheet quoting if the whole file shows it, and otherwise keep every quote."""
-    cells = [cell for row in rows for cell in row if cell]
-    quoted = [cell for cell in cells if '"' in cell]
-    if not all(map(_QUOTED_CELL.fullmatch, quoted)):
-        return rows
-    doubles_quotes = any('""' in cell[1:-1] for cell in quoted)
+def _is_spreadsheet_quoted(rows: Iterable[list[str]]) -> bool:
+    """Whether the whole file shows spreadsheet quoting. Otherwise every quote is text."""
+    count, doubles_quotes, every_cell, by_commas = 0, False, True, True
+    for cell in (cell for row in rows for cell in row if cell):
+        quoted = '"' in cell
+        if quoted and not _QUOTED_CELL.fullmatch(cell):
+            return False
+        count += quoted
+        doubles_quotes = doubles_quotes or (quoted and '""' in cell[1:-1])
+        every_cell, by_commas = every_cell and quoted, by_commas and quoted == ("," in cell)
     # Some writers quote every cell and Excel those with a comma. One pair could do so by chance.
-    follows_rule = len(quoted) > 2 and quoted in (cells, [cell for cell in cells if "," in cell])
-    if not (doubles_quotes or follows_rule):
-        return rows
-    return [[clean(c[1:-1].replace('""', '"')) if '"' in c else c for c in row] for row in rows]
+    return doubles_quotes or (count > 2 and (every_cell or by_commas))
 
 
-def _check_columns(path: FilePath, rows: dict[int, list[str]]) -> None:
+def _unquote(cells: list[str]) -> list[str]:
+    return [clean(cell[1:-1].replace('""', '"')) if '"' in cell else cell for cell in cells]
+
+
+def _check_columns(path: FilePath, rows: _Rows) -> None:
     """Require two or three columns throughout. Empty columns after those do not count."""
-    used = {n: max(2, *(i for i, c in enumerate(cells, 1) if c)) for n, cells in rows.items()}
-    [(width, _)] = Counter(used.values()).most_common(1)
-    for number, cells in rows.items():
+    widths: Counter[int] = Counter()
+    examples: dict[tuple[int, int], tuple[int, list[str]]] = {}  # The first line of each shape.
+    for number, cells in rows:
+        used = max(len(cells), 2)
+        while used > 2 and not cells[used - 1]:
+            used -= 1
+        widths[used] += 1
+        examples.setdefault((used, len(cells)), (number, cells))
+    width = max(widths, key=widths.__getitem__, default=2)
+    for (used, _), (number, cells) in examples.items():
         where = f"{path}, line {number}"
-        if len(cells) == 1 and any(len(other) > 1 for other in rows.values()):
+        if len(cells) == 1 and any(count > 1 for _, count in examples):
             raise ValueError(
                 f"{where}: no tab, unlike other lines. Put a tab between source and target, join "
                 "a sentence that is split over lines, or delete the line if it is a title or note."
@@ -193,31 +251,34 @@ def _check_columns(path: FilePath, rows: dict[int, list[str]]) -> None:
                 f"{where}: no tab separator{f', only {seen}' if seen else ''}. Save the file "
                 f"with a tab between source and target, or {_TWO_FILES}."
             )
-        if used[number] > 3:
+        if used > 3:
             raise ValueError(
-                f"{where}: {used[number]} columns. Keep only source, target and an optional "
+                f"{where}: {used} columns. Keep only source, target and an optional "
                 f"attribution, with no tab inside a sentence, or {_TWO_FILES}."
             )
-        if not used[number] <= width <= len(cells):
+        if not used <= width <= len(cells):
             raise ValueError(
-                f"{where}: {used[number]} columns where other lines have {width}, so the pair is "
+                f"{where}: {used} columns where other lines have {width}, so the pair is "
                 f"ambiguous. Look for a missing tab or a tab inside a sentence, or {_TWO_FILES}."
             )
 
 
-def _check_contents(path: FilePath, rows: dict[int, list[str]]) -> None:
+def _check_contents(path: FilePath, rows: Callable[[], _Rows]) -> None:
     """Refuse a header or a column of row numbers, which would be learnt as sentences."""
-    pairs = {number: cells for number, cells in rows.items() if cells[0] and cells[1]}
-    if not pairs:
+
+    def pairs() -> _Rows:
+        return ((number, cells) for number, cells in rows() if cells[0] and cells[1])
+
+    number, first = next(pairs(), (0, []))
+    if not first:
         return
-    number, first = next(iter(pairs.items()))
     if all(map(_COLUMN_NAME.fullmatch, first[:2])):
         raise ValueError(
             f"{path}, line {number}: {first[0]!r} and {first[1]!r} look like a header row. "
             "Delete the line or, if it is a real pair, move it further down."
         )
     for column in (0, 1):
-        if all(cells[column].isdecimal() and any(cells[2:]) for cells in pairs.values()):
+        if all(cells[column].isdecimal() and any(cells[2:]) for _, cells in pairs()):
             raise ValueError(
                 f"{path}, line {number}: column {column + 1} holds only numbers. Delete that "
                 "column, so that source and target come first."

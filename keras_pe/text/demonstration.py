@@ -8,11 +8,12 @@ from pathlib import Path
 from keras_pe.installation import MissingPackageError
 from keras_pe.text import folder
 from keras_pe.text.atomic import new_folder
-from keras_pe.text.corpus import Corpus, FilePath
+from keras_pe.text.corpus import FilePath
 from keras_pe.text.demo_corpus import demo_pairs
 from keras_pe.text.exporting import export
+from keras_pe.text.preparation import prepare
 from keras_pe.text.recipe import Recipe
-from keras_pe.text.training import log_validation, train_on_corpus
+from keras_pe.text.training import log_validation, train_prepared
 from keras_pe.text.translator import Translator
 from keras_pe.training.loop import Progress
 
@@ -39,7 +40,9 @@ def demo(
     """
     seen, unseen = demo_pairs()
     with new_folder(out, overwrite, marker=folder.MANIFEST) as staging:
-        train_on_corpus(Corpus(seen, 0), None, RECIPE, on_progress, time.monotonic()).write(staging)
+        data = prepare(seen, None, RECIPE)
+        translator, _ = train_prepared(data, RECIPE, on_progress, time.monotonic())
+        translator.write(staging)
     sources = [source for source, _ in unseen]
     outputs = Translator.load(out).translate(sources)
     matches = sum(output == target for output, (_, target) in zip(outputs, unseen, strict=True))

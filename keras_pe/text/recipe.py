@@ -7,6 +7,8 @@ from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text.translator import MAX_LINE_TOKENS
 from keras_pe.training.optimizer import BlockMuon
 
+_PRECISIONS = ("float32", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -26,6 +28,7 @@ class Recipe:
         label_smoothing: Share of probability spread over the vocabulary.
         batch_tokens: Size of a batch.
         max_tokens: Pairs with a longer side are skipped and counted.
+        precision: `"float16"` or `"bfloat16"` computes in that type, with float32 weights.
         seed: Seed of the weights, the dropout and the order of the data.
     """
 
@@ -42,6 +45,7 @@ class Recipe:
     label_smoothing: float = 0.1
     batch_tokens: int = 2048
     max_tokens: int = 256
+    precision: str = "float32"
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -52,6 +56,7 @@ class Recipe:
         arguments.rate("label_smoothing", self.label_smoothing)
         arguments.integer("batch_tokens", self.batch_tokens)
         arguments.integer("max_tokens", self.max_tokens, 1, MAX_LINE_TOKENS - 1)
+        arguments.choice("precision", self.precision, _PRECISIONS)
         arguments.integer("seed", self.seed, 0, 2**31 - 1)
 
     @property

@@ -84,7 +84,11 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file with which `tokenizers.Tokenizer.from_file` encodes identically."""
-        Path(path).write_text(self._bpe.to_str(), encoding="utf-8")
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    def to_json(self) -> str:
+        """The contents of the file that `save` writes."""
+        return self._bpe.to_str()
 
     @property
     def vocabulary_size(self) -> int:
@@ -95,6 +99,10 @@ class Tokenizer:
         """Return the token ids of each text, without start or end ids."""
         _refuse_single_string(texts)
         return [encoding.ids for encoding in self._bpe.encode_batch_fast(list(texts))]
+
+    def encode_one(self, text: str) -> list[int]:
+        """As `encode` for a single text, without waking the library's threads."""
+        return self._bpe.encode(text).ids
 
     def decode(self, rows: Iterable[Iterable[int]]) -> list[str]:
         """Return one clean line per row of ids, leaving out pad, start and end ids.

@@ -3,24 +3,29 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pe.text import folder
-from keras_pe.text.atomic import new_folder
-from keras_pe.text.corpus import Corpus, FilePath, read_pairs
+from keras_pe import arguments
+from keras_pe.text.corpus import FilePath, stream_pairs
+from keras_pe.text.preparation import OnPreparation, Prepared, log_preparation, prepare
 from keras_pe.text.recipe import Recipe
-from keras_pe.text.tokenizer import END_ID, START_ID, Tokenizer
 from keras_pe.text.translator import Translator
+from keras_pe.text.workspace import CHECKPOINT, Workspace
 from keras_pe.training.batches import PairBatches
-from keras_pe.training.loop import Progress, train_model
-from keras_pe.training.schedule import Budget
+from keras_pe.training.checkpoint import Checkpoint
+from keras_pe.training.devices import Devices, find_devices
+from keras_pe.training.loop import Plan, Progress, check_callbacks, train_model
+from keras_pe.training.loss import TokenCrossEntropy
 
 logger = logging.getLogger("keras_pe")
-Encoded = list[tuple[list[int], list[int]]]
+#: What `resume="adjust"` lets a run change: neither the variables nor the batches depend on it.
+_ADJUSTABLE = ("minutes", "steps", "learning_rate", "label_smoothing")
 
 
 def log_validation(progress: Progress) -> None:
@@ -39,11 +44,19 @@ def train(
     validation: Sequence[FilePath] | None = None,
     overwrite: bool = False,
     on_progress: Callable[[Progress], None] = log_validation,
+    on_preparation: OnPreparation = log_preparation,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    resume: str = "same",
+    checkpoint_minutes: float = 5.0,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
     **recipe: Any,
 ) -> Translator:
-    """Trains a translator and writes its model folder.
+    """Trains a translator on all local accelerators, and writes its model folder.
 
-    The weights with the lowest validation loss are kept, also after Ctrl-C. Messages go to the
+    The weights with the lowest validation loss are kept, also after Ctrl-C. An unfinished run
+    leaves a checkpoint in `OUT.checkpoint`, from which the same call goes on. Messages go to the
     `keras_pe` logger, and skipped pairs are reported there as warnings.
 
     Args:
@@ -53,87 +66,95 @@ def train(
         validation: One or two files like the above. Default: 2% of the pairs, at most 1,000.
         overwrite: Whether to replace an existing model folder.
         on_progress: Called after every step.
+        on_preparation: Called before training with a stage, the pairs done and their total or None.
+        callbacks: Keras callbacks. Their epoch is a tenth of the run, ending in a validation.
+        resume: `"same"` goes on from a checkpoint of the same corpus and recipe, and refuses any
+            other. `"adjust"` also allows new `minutes`, `steps`, `learning_rate` and
+            `label_smoothing`. `"never"` discards the checkpoint.
+        checkpoint_minutes: The longest time between checkpoints. Each validation writes one too.
+        coordinator: For several processes, the `HOST:PORT` of process 0, which writes the files.
+        processes: How many processes there are.
+        process_id: The number of this one, from 0.
         **recipe: Fields of `Recipe`, such as `minutes`.
     """
     settings, started = Recipe(**recipe), time.monotonic()
     files = [validation] if isinstance(validation, str | os.PathLike) else validation
     if files is not None and len(files) not in (1, 2):
         raise ValueError(f"`validation` must be one or two files. Received: {validation}")
-    with new_folder(out, overwrite, marker=folder.MANIFEST) as staging:
-        corpus, held_out = read_pairs(source, target), read_pairs(*files) if files else None
-        translator = train_on_corpus(corpus, held_out, settings, on_progress, started)
-        translator.write(staging)
+    check_callbacks(callbacks)
+    may_differ = arguments.choice("resume", resume, ("same", "adjust", "never")) == "adjust"
+    interval = 60 * arguments.positive("checkpoint_minutes", checkpoint_minutes)
+    devices, workspace = find_devices(coordinator, processes, process_id), Workspace(out)
+    scratch = workspace.path if devices.process == 0 else None
+    with ExitStack() as stack:
+        with devices.together():
+            if devices.process == 0:
+                stack.enter_context(workspace.claim(overwrite, restart=resume == "never"))
+            rows = stream_pairs(source, target, scratch=scratch)
+            held_out = stream_pairs(*files, scratch=scratch) if files else None
+            data = prepare(rows, held_out, settings, scratch, on_preparation)
+        identity = {field.name: getattr(settings, field.name) for field in fields(settings)}
+        identity.update(corpus=data.digest, backend=keras.backend.backend())
+        checkpoint = Checkpoint(
+            workspace.path / CHECKPOINT, identity, interval, _ADJUSTABLE * may_differ, devices
+        )
+        translator, stopped = train_prepared(
+            data, settings, on_progress, started, callbacks, checkpoint, devices
+        )
+        if devices.process == 0:
+            workspace.deliver(translator, finished=not stopped)
+    if stopped and checkpoint.path.exists():
+        logger.warning(f"The same command resumes from the checkpoint in {workspace.path}.")
     return translator
 
 
-def train_on_corpus(
-    corpus: Corpus,
-    validation: Corpus | None,
+def train_prepared(
+    data: Prepared,
     recipe: Recipe,
     on_progress: Callable[[Progress], None],
     started: float,
-) -> Translator:
-    keras.utils.set_random_seed(recipe.seed)
-    texts = (text for pair in corpus.pairs for text in pair)
-    tokenizer = Tokenizer.train(texts, recipe.vocabulary_size)
-    model = recipe.model(tokenizer.vocabulary_size)
-    pairs = _encode("training", corpus, tokenizer, recipe.max_tokens)
-    if validation is None:
-        pairs, held_out = _split(pairs, recipe.seed)
-    else:
-        held_out = _encode("validation", validation, tokenizer, recipe.max_tokens)
-    logger.info(
-        f"{len(pairs):,} training and {len(held_out):,} validation pairs, "
-        f"{tokenizer.vocabulary_size:,} tokens, {model.count_params():,} weights, "
-        f"on {keras.backend.backend()}"
-    )
-    batches, checks = (PairBatches(part, recipe.batch_tokens) for part in (pairs, held_out))
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    checkpoint: Checkpoint | None = None,
+    devices: Devices | None = None,
+) -> tuple[Translator, str | None]:
+    """Returns the translator, and why training was broken off if it was."""
+    devices, size = devices or Devices(), data.tokenizer.vocabulary_size
+    batches = PairBatches(data.pairs, recipe.batch_tokens, devices)
+    checks = PairBatches(data.held_out, recipe.batch_tokens, devices)
     steps = recipe.steps or max(100 * batches.target_tokens // recipe.batch_tokens, 1000)
-    budget = Budget(steps, None if recipe.seconds is None else started + recipe.seconds)
-    stopped = train_model(
-        model,
-        batches,
-        checks,
-        budget,
-        recipe.learning_rate,
-        recipe.label_smoothing,
-        recipe.seed,
-        on_progress,
-    )
+    plan = Plan(steps, recipe.learning_rate, recipe.seconds, recipe.seed, started)
+    keras.utils.set_random_seed(recipe.seed)
+    with devices.scope():
+        with _precision(recipe.precision):
+            model = recipe.model(size)
+        loss = TokenCrossEntropy(recipe.label_smoothing)
+        # For float16, `compile` adds Keras's dynamic loss scaling.
+        model.compile(recipe.optimizer(model), loss, jit_compile=devices.compiles)
+        logger.info(
+            f"{len(data.pairs):,} training and {len(data.held_out):,} validation pairs, "
+            f"{size:,} tokens, {model.count_params():,} weights, on {keras.backend.backend()}"
+            + (f" with {devices.count} devices" if devices.count > 1 else "")
+        )
+        stopped = train_model(
+            model, batches, checks, plan, on_progress, callbacks, checkpoint, devices
+        )
+        weights = model.get_weights()
     if stopped:
         logger.warning(f"Training stopped early: {stopped}. The best weights so far are kept.")
-    # A twin that was never compiled leaves out the optimizer, which is twice the model's size.
-    twin = recipe.model(tokenizer.vocabulary_size)
-    twin.set_weights(model.get_weights())
-    lengths = [len(source) for source, _ in pairs]
-    return Translator(twin, tokenizer, max(lengths), round(batches.target_tokens / sum(lengths), 3))
+    # The twin is in float32 on one device, and has no optimizer, which is twice the model's size.
+    with _precision("float32"):
+        twin = recipe.model(size)
+    twin.set_weights(weights)
+    lengths = data.pairs.lengths[:, 0]
+    ratio = round(batches.target_tokens / int(np.sum(lengths, dtype="int64")), 3)
+    return Translator(twin, data.tokenizer, int(lengths.max()), ratio), stopped
 
 
-def _encode(role: str, corpus: Corpus, tokenizer: Tokenizer, max_tokens: int) -> Encoded:
-    sides = (tokenizer.encode(side) for side in zip(*corpus.pairs, strict=True))
-    pairs = [
-        (source, [START_ID, *target, END_ID])
-        for source, target in zip(*sides, strict=True)
-        if max(len(source), len(target)) <= max_tokens
-    ]
-    too_long = len(corpus.pairs) - len(pairs)
-    if not pairs:
-        raise ValueError(
-            f"All {too_long:,} {role} pairs are longer than {max_tokens} tokens. "
-            "Put one sentence on each line."
-        )
-    if too_long or corpus.skipped_empty:
-        logger.warning(
-            f"Skipped {role} pairs: {corpus.skipped_empty:,} with an empty side, "
-            f"{too_long:,} longer than {max_tokens} tokens."
-        )
-    return pairs
-
-
-def _split(pairs: Encoded, seed: int) -> tuple[Encoded, Encoded]:
-    count = min(len(pairs) // 50, 1000)
-    if not count:
-        logger.warning("With fewer than 50 pairs none is held out: validation uses them all.")
-        return pairs, pairs
-    order = np.random.default_rng(seed).permutation(len(pairs))
-    return [pairs[i] for i in order[count:]], [pairs[i] for i in order[:count]]
+@contextmanager
+def _precision(name: str) -> Iterator[None]:
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(f"mixed_{name}" if name in ("float16", "bfloat16") else name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)

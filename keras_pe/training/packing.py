@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def fill_rows(
 
 
 def lay_out(
-    sequences: Sequence[Sequence[int]], rows: Sequence[Sequence[int]], width: int, pad: int = 0
+    sequences: Sequence[Any], rows: Sequence[Sequence[int]], width: int, pad: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Token ids and segment ids, `(len(rows), width)`. Segments count from 1; padding has 0."""
     ids, segments = np.full((len(rows), width), pad, "int32"), np.zeros((len(rows), width), "int32")

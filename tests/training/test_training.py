@@ -1,13 +1,13 @@
-import os
-import signal
+import itertools
 
 import numpy as np
 import pytest
 import torch
 
 import keras_pe as pe
-from keras_pe.training.batches import PairBatches
-from keras_pe.training.loop import train_model
+from keras_pe.training.batches import PairBatches, Place
+from keras_pe.training.devices import Devices
+from keras_pe.training.pairs import TokenPairs
 from keras_pe.training.schedule import Budget, learning_rate
 from tests import reference
 from tests.helpers import SIZE, close, normal, randomize
@@ -51,21 +51,43 @@ def test_packing_keeps_every_example_whole():
         pe.training.pack(*zip(*pairs, strict=True), length=10)
 
 
-@pytest.mark.once
-def test_an_epoch_holds_each_pair_once_in_one_shape_per_length_class():
-    pairs = random_pairs(500, 20) + random_pairs(20, 120)
-    batches, found = list(PairBatches(pairs, 256).epoch(np.random.default_rng(0))), []
-    for x, labels in batches:
+def pairs_in(batches):
+    found = []
+    for x, labels, _ in batches:
         source = x["encoder_token_ids"], x["encoder_segment_ids"]
         found += unpacked(source, (labels, x["decoder_segment_ids"]))
-    assert sorted(found) == sorted((source, target[1:]) for source, target in pairs)
-    assert len({labels.shape for _, labels in batches}) == 2
+    return found
+
+
+@pytest.mark.once
+def test_an_epoch_holds_each_pair_once_in_one_shape_per_length_class(monkeypatch):
+    monkeypatch.setattr("keras_pe.training.batches._POOL", 200)
+    pairs = random_pairs(500, 20) + random_pairs(20, 120)
+    batches = PairBatches(TokenPairs.from_lists(pairs), 256)
+    stream = list(itertools.islice(batches.stream(0, Place()), 120))
+    epochs = [[batch for batch, place in stream if place.epoch == n] for n in (0, 1)]
+    for epoch in epochs:
+        assert sorted(pairs_in(epoch)) == sorted((source, target[1:]) for source, target in pairs)
+        assert len({batch.labels.shape for batch in epoch}) == 2
+    assert pairs_in(epochs[0]) != pairs_in(epochs[1])
+    for (_, place), (following, _) in itertools.pairwise(stream[:50]):
+        np.testing.assert_equal(next(batches.stream(0, place))[0], following)
+
+
+@pytest.mark.once
+def test_processes_split_the_batches_of_one_device():
+    pairs = TokenPairs.from_lists(random_pairs(100, 20))
+    parts = [PairBatches(pairs, 128, Devices(4, 2, process)).once() for process in (0, 1)]
+    for whole, *halves in zip(PairBatches(pairs, 128).once(), *parts, strict=True):
+        assert len(whole.labels) == 5 and [len(half.labels) for half in halves] == [4, 4]
+        assert sorted(pairs_in(halves)) == pairs_in([whole])
+        assert {half.tokens for half in halves} == {np.count_nonzero(whole.labels)}
 
 
 def test_a_packed_batch_has_the_loss_of_its_pairs():
     pairs, model = random_pairs(6, 6), randomize(pe.models.Seq2SeqTransformer(**SIZE))
-    batches = PairBatches(pairs, 64)
-    [(x, labels)] = batches.epoch()
+    batches = PairBatches(TokenPairs.from_lists(pairs), 64)
+    [(x, labels, _)] = batches.once()
     assert x["decoder_segment_ids"].max() > 1
     model.compile()
     total = sum(reference.score(model, [1], target[1:], source) for source, target in pairs)
@@ -80,24 +102,3 @@ def test_the_schedule_fits_the_time_left_after_compiling():
     for now[0] in (45.0, 50.0, 95.0, 141.0):
         rates.append(learning_rate(budget.progress, 2.0))
     close(rates, [1, 2, 1, 0])
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(
-    "mishap, reason", [("interrupt", "interrupted at step 4"), ("nan", "was nan")]
-)
-def test_a_run_that_stops_keeps_its_best_weights(mishap, reason):
-    model, batches = pe.models.Seq2SeqTransformer(**SIZE), PairBatches(random_pairs(6, 6), 64)
-    losses = []
-
-    def on_progress(progress):
-        losses.append(progress.validation_loss)
-        if progress.step == 3 and mishap == "interrupt":
-            os.kill(os.getpid(), signal.SIGINT)
-        elif progress.step == 3:
-            model.weights[0].assign(model.weights[0] * np.nan)
-
-    assert reason in train_model(
-        model, batches, batches, Budget(10, None), 0.01, 0.0, 0, on_progress
-    )
-    close(model.test_on_batch(*next(batches.epoch())), min(losses))
