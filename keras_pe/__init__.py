@@ -6,7 +6,7 @@ from typing import Any
 from keras_pe.installation import MissingPackageError, require_backend
 
 __version__ = "0.1.0"
-__all__ = ["generation", "layers", "load_keras_hub_model", "models", "training"]
+__all__ = ["generation", "inspect", "layers", "load_keras_hub_model", "models", "trace", "training"]
 
 try:
     require_backend()
@@ -22,6 +22,8 @@ else:
 def __getattr__(name: str) -> Any:
     if name in (*__all__, "text"):
         require_backend()
-    if name == "text":
-        return importlib.import_module("keras_pe.text")
+    if name in ("inspect", "text"):
+        return importlib.import_module(f"keras_pe.{name}")
+    if name == "trace":
+        return importlib.import_module("keras_pe.inspect").trace
     raise AttributeError(f"module 'keras_pe' has no attribute {name!r}")

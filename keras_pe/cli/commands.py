@@ -1,9 +1,12 @@
 """One function per command. `keras_pe.text` loads on first use, so `--help` needs no extra."""
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import keras_pe as pe
 from keras_pe.cli.display import progress_bar
@@ -26,14 +29,23 @@ def demo(out: str | None = None, **options: Any) -> None:
     print(f"The model is in {out}." if out else "Pass --out DIR to keep the model.")
 
 
-def translate(model_folder: str, file: str | None = None, **options: Any) -> None:
-    translator = pe.text.Translator.load(model_folder)
-    if file in (None, "-"):
+def translate(
+    model_folder: str, file: str | None = None, attention: str | None = None, **options: Any
+) -> None:
+    translator, piped = pe.text.Translator.load(model_folder), file in (None, "-")
+    if piped:
         lines = pe.text.read_lines(sys.stdin.buffer, "standard input")
-        if sys.stdin.isatty():
-            options["read_ahead"] = 1
     else:
         lines = pe.text.read_lines(file)
+    if attention is not None:
+        lines, ahead = itertools.tee(lines)
+        sentence = next(filter(str.strip, ahead), None)
+        del ahead  # Or it would hold every later line.
+        if sentence is None:
+            raise ValueError("--attention needs a sentence to draw, and the input has none.")
+        pe.inspect.plot_translation(translator, sentence, path=attention, **options)
+    if piped and sys.stdin.isatty():
+        options["read_ahead"] = 1
     for line in translator.translate_stream(lines, **options):
         print(line, flush=True)
 
@@ -47,3 +59,23 @@ def evaluate(**options: Any) -> None:
 def export(**options: Any) -> None:
     pe.text.export(**options)
     print(f"The export is in {options['out']}.")
+
+
+def trace(
+    model_folder: str | None = None, sentence: str | None = None, values: bool = False
+) -> None:
+    if model_folder is not None:
+        sentence = "the dog bites the man" if sentence is None else sentence
+        steps = pe.inspect.trace_translation(pe.text.Translator.load(model_folder), sentence)
+    elif sentence is not None:
+        raise ValueError("--sentence needs a model folder: keras-pe trace DIR --sentence TEXT")
+    else:
+        steps = pe.inspect.trace_example()
+    print(steps)
+    with np.printoptions(precision=2, floatmode="fixed", suppress=True, linewidth=100):
+        for step in steps:
+            if values:
+                print(f"\n{step.name} {step.shape}\n{step.value}")
+            elif model_folder is None and step.label == "weights":
+                print(f"\n{step.name}, head 0, for the sentence that ends in padding")
+                print(step.value[1, 0])

@@ -32,6 +32,9 @@ def build_parser() -> argparse.ArgumentParser:
         user.add_argument("model_folder", metavar="DIR", help="the model folder")
         user.add_argument("--num-beams", type=int, metavar="N", help="1 is greedy (default: 4)")
     translate.add_argument("file", metavar="FILE", nargs="?", help="default: standard input")
+    translate.add_argument(
+        "--attention", metavar="PICTURE", help="draw the first sentence's attention (.png, .svg)"
+    )
     evaluate.add_argument("source", metavar="SOURCE_FILE")
     evaluate.add_argument("reference", metavar="REFERENCE_FILE")
     evaluate.add_argument(
@@ -39,6 +42,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     export.add_argument("out", metavar="OUT", help="the folder to write")
     export.add_argument("--format", metavar="NAME", help="saved_model (default) or onnx")
+
+    trace = command("trace", "print each step of a forward pass, with its shape")
+    trace.add_argument("model_folder", metavar="DIR", nargs="?", help="default: a tiny example")
+    trace.add_argument("--sentence", metavar="TEXT", help="what the model in DIR is to translate")
+    trace.add_argument("--values", action="store_true", help="print each step's numbers too")
 
     for writer in (demo, train, export):
         writer.add_argument("--overwrite", action="store_true", help="replace an earlier result")

@@ -5,6 +5,7 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
+from keras_pe.layers import probe
 from keras_pe.layers.base import BaseLayer, register
 from keras_pe.layers.masks import MaskKeepingTensor, first_given
 from keras_pe.layers.positions import resolve_positions
@@ -76,8 +77,9 @@ class AddPositions(BaseLayer):
             encoding = self.position.call(x, start_index, positions)
         else:
             encoding = self._counted(x, start_index, mask, segment_ids)
-        encoding = ops.cast(encoding, x.dtype)
-        return (x if self.scale == 1 else x * self.scale) + encoding
+        encoding = probe.note(self, "position vectors", ops.cast(encoding, x.dtype))
+        x = x if self.scale == 1 else x * self.scale
+        return probe.note(self, "plus positions", x + encoding)
 
     def _counted(self, x: Tensor, start_index: Any, mask: Tensor, segment_ids: Tensor) -> Tensor:
         arguments.shape("inputs", x.shape, batch=None, length=None, width=None)
@@ -87,7 +89,7 @@ class AddPositions(BaseLayer):
         static = isinstance(length, int) and isinstance(start_index, int)
         if static and isinstance(self.position, SinePositionEncoding):
             # No count reaches the length, so the constant table of that length serves them all.
-            table = self.position.call(x[:1], start_index)[0]
+            table = self.position.call(ops.zeros((1, *x.shape[1:]), x.dtype), start_index)[0]
             return ops.take(table, resolve_positions(None, 0, None, mask, segment_ids), axis=0)
         return self.position.call(
             x, 0, resolve_positions(None, start_index, None, mask, segment_ids)

@@ -5,6 +5,7 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
+from keras_pe.layers import probe
 from keras_pe.layers.base import register
 from keras_pe.layers.masks import MaskKeepingTensor
 from keras_pe.layers.position_embedding import PositionEmbedding
@@ -84,8 +85,10 @@ class TokenAndPositionEmbedding(CompositeLayer):
     def call(
         self, inputs: Tensor, start_index: int | Tensor = 0, positions: Tensor | None = None
     ) -> Tensor:
-        tokens = embed_tokens(self.token_embedding, inputs)
-        return tokens + self.position_embedding.call(tokens, start_index, positions)
+        tokens = probe.note(self, "embedding", embed_tokens(self.token_embedding, inputs))
+        encoding = self.position_embedding.call(tokens, start_index, positions)
+        probe.note(self, "position vectors", encoding)
+        return probe.note(self, "plus positions", tokens + encoding)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
         return ops.not_equal(inputs, 0) if self.token_embedding.mask_zero else mask

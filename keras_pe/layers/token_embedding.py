@@ -4,6 +4,7 @@ import keras
 from keras import ops
 
 from keras_pe.backend import Shape, Tensor
+from keras_pe.layers import probe
 from keras_pe.layers.base import register
 from keras_pe.layers.quantization import CompositeLayer
 from keras_pe.layers.ranges import lookup
@@ -24,16 +25,20 @@ class TokenEmbedding(CompositeLayer):
             dtype=self.dtype_policy,
             name="table",
         )
+        self.table.supports_masking = True  # Or Keras warns when LoRA or quantization calls it.
 
     def build(self, input_shape: Shape) -> None:
         self.table.build(None)
         self._restore_quantization()
 
     def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
+        if reverse:
+            return probe.note(self, "logits", self._logits(ops.cast(inputs, self.compute_dtype)))
+        vectors = embed_tokens(self.table, inputs) * self.table.output_dim**0.5
+        return probe.note(self, "embedding", vectors)
+
+    def _logits(self, x: Tensor) -> Tensor:
         table = self.table
-        if not reverse:
-            return embed_tokens(table, inputs) * table.output_dim**0.5
-        x = ops.cast(inputs, self.compute_dtype)
         if not is_plain(table):
             return table(x, reverse=True)
         kernel = ops.transpose(table.embeddings) if table.tie_weights else table.reverse_embeddings

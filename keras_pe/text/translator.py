@@ -12,7 +12,7 @@ from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text import folder
 from keras_pe.text.atomic import new_folder
 from keras_pe.text.corpus import MAX_LINE_CHARACTERS
-from keras_pe.text.tokenizer import END_ID, Tokenizer
+from keras_pe.text.tokenizer import END_ID, PAD_ID, Tokenizer
 
 #: The longest line that `translate` takes. Sentences are rarely a quarter of this.
 MAX_LINE_TOKENS = 512
@@ -83,6 +83,13 @@ class Translator:
         while chunk := list(islice(sources, read_ahead)):
             yield from self._translate_chunk(chunk, done + 1, num_beams)
             done += len(chunk)
+
+    def token_ids(self, line: str, num_beams: int = NUM_BEAMS) -> tuple[list[int], list[int]]:
+        """The ids of `line`, and those of its translation, with the end token if it came."""
+        if not isinstance(line, str) or not (source := self._encode(1, line)):
+            arguments.refuse("line", line, "a sentence")
+        [target] = self.model.generate([source], self._output_limit(len(source)), num_beams)
+        return source, [int(i) for i in target if i != PAD_ID]
 
     def _encode(self, number: int, line: str) -> list[int]:
         if len(line) > MAX_LINE_CHARACTERS:
