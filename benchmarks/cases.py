@@ -132,7 +132,7 @@ CASES: dict[str, tuple[str, list[Row]]] = {
                 {"batch": batch, "beams": beams},
                 _DECODER,
                 (HUB, CT2),
-                (*_INFERENCE, "sampler"),
+                (*_INFERENCE, "sampler", "parallel"),
             )
             for batch, beams in ((32, 4), (1, 1))
         ],

@@ -36,12 +36,8 @@ class Runner:
     """Measures rows on one backend, keeping a process for each contender between rows."""
 
     def __init__(self, backend: str, keep_memory: bool, rounds: int | None, quick: bool) -> None:
-        self.backend, self.keep_memory, self.rounds, self.quick = (
-            backend,
-            keep_memory,
-            rounds,
-            quick,
-        )
+        self.backend, self.keep_memory = backend, keep_memory
+        self.rounds, self.quick = rounds, quick
         self._sample_seconds = 0.0 if quick else 0.1
         self._workers: dict[str, ProcessPoolExecutor] = {}
 
@@ -73,6 +69,8 @@ class Runner:
                 result.settings = {"xla": theirs.get("xla", True)}
             tasks[result.side] = _task(row, result.side, result.settings)
             result.facts = self._call(tasks[result.side], worker.start)
+            if not result.facts.pop("tunable"):
+                result.settings = {}
 
         def sample(result: Result) -> None:
             task = tasks[result.side]

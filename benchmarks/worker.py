@@ -27,6 +27,7 @@ class Job:
         note: From the result of `run` to a remark for the table.
         tokens: The tokens in one run, where contenders differ in it and rates are compared.
         identical: The share of decoded sentences that must be the same as ours.
+        tunable: False if it takes no settings, like keras_pe's `generate`.
     """
 
     run: Callable[[], Any]
@@ -34,6 +35,7 @@ class Job:
     note: Callable[[Any], str] = lambda _: ""
     tokens: int | None = None
     identical: float = 0.95
+    tunable: bool = True
 
 
 class Task(NamedTuple):
@@ -72,6 +74,7 @@ def start(task: Task) -> dict[str, Any]:
             "added_bytes": _peak_bytes() - before,
             "new_process": not _used,
             "tokens": job.tokens,
+            "tunable": job.tunable,
         }
         _started[task], _used = (job, result, facts), True
     return _started[task][2]

@@ -14,15 +14,15 @@ from benchmarks.worker import UnsupportedError
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "silu": "SWISH"}
 _POSITIONS = 2048
+CORES = len(os.sched_getaffinity(0))
 
 
 class Search:
     """Decodes batches of sources. With `parallel`, each core takes batches of its own."""
 
     def __init__(self, model: Any, beams: int, end: int | None, parallel: bool = False) -> None:
-        ct2, cores = tools.peer("ctranslate2"), len(os.sched_getaffinity(0))
-        threads = {"inter_threads": cores, "intra_threads": 1}
-        threads = threads if parallel else {"intra_threads": cores}
+        ct2, across = tools.peer("ctranslate2"), CORES if parallel else 1
+        threads = {"inter_threads": across, "intra_threads": CORES // across}
         with tempfile.TemporaryDirectory() as folder:
             _spec(ct2.specs, model).save(folder)
             self._translator = ct2.Translator(folder, compute_type="float32", **threads)

@@ -21,9 +21,11 @@ def _twin(model: Any, p: SimpleNamespace, training: bool = False) -> hub.Twin:
 def _generate(side: str, model: Any, p: SimpleNamespace, beams: int) -> Job:
     ids, limits = tools.token_ids(p, p.length), [p.steps] * p.batch
     if side == OURS:
-        return Job(partial(model.generate, ids, p.steps, beams, end_token_id=None))
+        return Job(partial(model.generate, ids, p.steps, beams, end_token_id=None), tunable=False)
     if side == CT2:
-        return Job(partial(ctranslate.Search(model, beams, None), [(ids.tolist(), limits)]))
+        parts = np.array_split(ids, min(ctranslate.CORES, p.batch) if p.parallel else 1)
+        batches = [(part.tolist(), limits[: len(part)]) for part in parts]
+        return Job(partial(ctranslate.Search(model, beams, None, p.parallel), batches))
     search = hub_search.Search(_twin(model, p), beams, None, p.xla, p.sampler)
     return Job(partial(search, ids, limits, p.steps))
 

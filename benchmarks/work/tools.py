@@ -120,7 +120,8 @@ def fit_job(model: keras.Model, loss: Any, batches: list[Batch], probe: Batch, x
     weights = model.get_weights()
 
     def run() -> None:
-        history = model.fit(iter(batches), steps_per_epoch=len(batches), shuffle=False, verbose=0)
+        stream = (batch for batch in batches)
+        history = model.fit(stream, steps_per_epoch=len(batches), shuffle=False, verbose=0)
         if not np.isfinite(history.history["loss"]).all():
             raise ValueError("The training loss is not finite.")
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -136,7 +137,9 @@ def _test_set(p: SimpleNamespace) -> tuple[list[str], Callable[[list[str]], str]
 def translate(side: str, p: SimpleNamespace) -> Job:
     translator, (lines, bleu) = pe.text.Translator.load(p.model), _test_set(p)
     if side == OURS:
-        return Job(partial(translator.translate, lines, num_beams=p.beams), note=bleu)
+        warnings.simplefilter("ignore", pe.text.TranslationWarning)
+        run = partial(translator.translate, lines, num_beams=p.beams)
+        return Job(run, note=bleu, tunable=False)
     if side == CT2:
         search = ctranslate.Search(translator.model, p.beams, tools.END, p.parallel)
     else:
