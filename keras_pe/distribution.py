@@ -23,8 +23,8 @@ if _BACKEND == "jax":
 elif _BACKEND == "tensorflow":
     import tensorflow as tf
 
-#: While Keras hands out whole batches: the layouts that `split_batch` has yet to give them.
-_DATA_LAYOUT: ContextVar[Method | None] = ContextVar("data_layout", default=None)
+#: While Keras hands out whole batches: the distribution that has yet to split them.
+_UNAPPLIED: ContextVar[Any] = ContextVar("unapplied", default=None)
 #: In a replica's training step: the rows of the batch before its own, and the number of its own.
 _ROWS: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("rows", default=None)
 
@@ -32,8 +32,8 @@ _ROWS: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("rows", default=Non
 def any_batch_size(method: Method) -> Method:
     """Lets `fit` and its like take batches that the JAX devices of one process cannot share evenly.
 
-    JAX splits an array unevenly only inside a compiled function. So every device is handed the
-    whole batch of ids, which is small, and the model calls `split_batch` on it.
+    Keras would fail to split such a batch. So every device is handed the whole batch of ids, which
+    is small, and the model splits it in `on_split_batch`.
     """
     if _BACKEND != "jax":
         return method
@@ -41,26 +41,32 @@ def any_batch_size(method: Method) -> Method:
     @wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         current = keras.distribution.distribution()
-        if current is None or jax.process_count() > 1 or _DATA_LAYOUT.get() is not None:
+        if current is None or jax.process_count() > 1 or _UNAPPLIED.get() is not None:
             return method(*args, **kwargs)
         unsplit = copy.copy(current)
         unsplit.get_data_layout = lambda shape: keras.distribution.TensorLayout(
             [None] * len(shape), current.device_mesh
         )
         with unsplit.scope():
-            return _call_with(_DATA_LAYOUT, current.get_data_layout, method, *args, **kwargs)
+            return _call_with(_UNAPPLIED, current, method, *args, **kwargs)
 
     return wrapper
 
 
-def split_batch(x: Tensor) -> Tensor:
-    """`x` with its rows spread over the devices, where `any_batch_size` has left that undone."""
-    if _BACKEND != "jax":
-        return x
-    layout = _DATA_LAYOUT.get()
-    if layout is None or not isinstance(x, jax.core.Tracer):
-        return x
-    return keras.distribution.distribute_tensor(x, layout(x.shape))
+def on_split_batch(forward: Method, inputs: dict[str, Tensor]) -> Tensor:
+    """`forward(inputs)`, with rows spread over the devices if `any_batch_size` left that undone."""
+    current, first = _UNAPPLIED.get() if _BACKEND == "jax" else None, next(iter(inputs.values()))
+    if current is None or not isinstance(first, jax.core.Tracer):
+        return forward(inputs)
+    mesh, rows = current.device_mesh, first.shape[0]
+    # With uneven parts XLA would repeat most of the work on every device.
+    extra = -rows % mesh.shape[list(mesh.axis_names).index(current.batch_dim_name)]
+
+    def split(x: Tensor) -> Tensor:
+        filled = jax.numpy.pad(x, ((0, extra), (0, 0)), "edge")
+        return keras.distribution.distribute_tensor(filled, current.get_data_layout(filled.shape))
+
+    return forward({name: split(x) for name, x in inputs.items()})[:rows]
 
 
 def numbering_rows(train_step: Method) -> Method:

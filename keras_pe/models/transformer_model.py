@@ -1,5 +1,6 @@
 """The base class of the reference models."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -74,7 +75,8 @@ class TransformerModel(keras.Model):
         if not isinstance(inputs, dict) and len(self._sides) > 1:
             names = " and ".join(f"'{side}token_ids'" for side in self._sides)
             raise ValueError(f"`inputs` must be a dict of {names}. Received: {type(inputs)}")
-        return self._forward(self.architecture, self._parts, self._named(inputs, mask), training)
+        forward = partial(self._forward, self.architecture, self._parts, training=training)
+        return distribution.on_split_batch(forward, self._named(inputs, mask))
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict):
@@ -94,7 +96,7 @@ class TransformerModel(keras.Model):
         for name, value in named.items():
             ids = named[owners[arguments.choice("input name", name, owners)]]
             arguments.shape(name, value.shape, batch=ids.shape[0], length=ids.shape[-1])
-        return {name: distribution.split_batch(value) for name, value in named.items()}
+        return named
 
     def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The default loss is `TokenCrossEntropy`, and losses read logits."""
@@ -168,7 +170,7 @@ def _on_logits(loss: Any) -> Any:
         return _LOGIT_LOSSES[name](from_logits=True)
     if name in ("crossentropy", "ce"):
         return TokenCrossEntropy()
-    if getattr(loss, "from_logits", True) is False:
+    if isinstance(loss, keras.losses.Loss) and loss.get_config().get("from_logits") is False:
         raise ValueError(
             f"The model returns logits, so `loss` needs from_logits=True. Received: {loss.name}"
         )
