@@ -98,6 +98,7 @@ def train(
         checkpoint = Checkpoint(
             workspace.path / CHECKPOINT, identity, interval, _ADJUSTABLE * may_differ, devices
         )
+        checkpoint.check_processes()
         translator, stopped = train_prepared(
             data, settings, on_progress, started, callbacks, checkpoint, devices
         )

@@ -60,6 +60,13 @@ class Checkpoint:
     may_differ: Collection[str] = ()
     devices: Devices = field(default_factory=Devices)
 
+    def check_processes(self) -> None:
+        """Fails unless all processes were started for the same run."""
+        first = self.devices.share(json.dumps(self._identity).encode())
+        with self.devices.together():
+            if changes := self._changes(json.loads(first), ()):
+                raise ValueError(f"This process differs from process 0: {changes}.")
+
     def save(self, snapshot: Snapshot) -> None:
         with self.devices.together():
             if self.devices.process == 0:
@@ -67,11 +74,7 @@ class Checkpoint:
 
     def load(self, shapes: list[tuple[int, ...]]) -> Snapshot | None:
         """The last snapshot, if there is one. Its `values` must have `shapes`."""
-        mine = json.dumps(self._identity).encode()
-        first = self.devices.share(mine)
         with self.devices.together():
-            if changes := self._changes(json.loads(first), ()):
-                raise ValueError(f"This process differs from process 0: {changes}.")
             found = self.devices.process == 0 and self.path.exists()
             data = self.path.read_bytes() if found else b""
         found, data = self.devices.gather(np.array(found))[0], self.devices.share(data)

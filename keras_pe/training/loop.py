@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 import keras
 import numpy as np
 
-from keras_pe import backend
 from keras_pe.training.batches import PairBatches
 from keras_pe.training.checkpoint import Checkpoint, Counters, Snapshot
 from keras_pe.training.devices import Devices
@@ -232,7 +231,7 @@ class _Run:
 
 
 def _copies(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
-    return [np.array(backend.to_numpy(variable.value)) for variable in variables]
+    return [np.array(variable.numpy()) for variable in variables]
 
 
 def _assign(variables: Sequence[keras.Variable], values: Sequence[np.ndarray]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,20 @@ def fill_rows(
     pending, waiting = iter(order), deque[int]()
     while True:
         batch: list[list[int]] = [[] for _ in range(rows)]
-        room, missed = np.full((rows, lengths.shape[1]), width), deque[int]()
+        room, missed = list(np.full((lengths.shape[1], rows), width, "int64")), deque[int]()
         while len(missed) < _MISSES:
             index = waiting.popleft() if waiting else next(pending, None)
             if index is None:
                 break
-            left = (room - lengths[index]).min(axis=1)
-            if left.max() < 0:
+            sizes = lengths[index].tolist()
+            left = reduce(np.minimum, map(np.subtract, room, sizes))
+            row = left.view("uint64").argmin()  # The tightest fit: unsigned, a deficit is huge.
+            if left[row] < 0:
                 missed.append(index)
                 continue
-            row = int(np.where(left < 0, width + 1, left).argmin())
             batch[row].append(index)
-            room[row] -= lengths[index]
+            for side, size in zip(room, sizes, strict=True):
+                side[row] -= size
         if not any(batch):
             return
         waiting = missed + waiting
