@@ -111,7 +111,8 @@ def _jitted(function: Callable[..., Any], variables: Sequence[Any]) -> Callable[
 
 def compile_model(model: keras.Model, loss: Any, xla: bool, rate: float = 1e-4) -> None:
     optimizer = keras.optimizers.Adam(rate, beta_2=0.98)
-    model.compile(optimizer, loss, jit_compile=bool(xla) and BACKEND != "torch")
+    jit = bool(xla) if BACKEND == "tensorflow" else BACKEND == "jax"
+    model.compile(optimizer, loss, jit_compile=jit)
 
 
 def fit_job(model: keras.Model, loss: Any, batches: list[Batch], probe: Batch, xla: bool) -> Job:
