@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keras_pe.text import Translator
 
 _COLUMNS = 4
-_INCHES_PER_TOKEN = 0.2
+_INCHES_PER_TOKEN, _INCHES_PER_CHARACTER = 0.22, 0.09
 #: Beyond this many tokens a panel stops growing, and labels only some of them.
 _MOST_LABELS = 50
 
@@ -50,11 +50,13 @@ def plot_attention(
     for (name, tokens), count in zip(labels.items(), heads.shape[1:], strict=True):
         if tokens is not None and (isinstance(tokens, str) or len(tokens) != count):
             arguments.refuse(name, tokens, f"a list of {count} tokens, as in `weights`")
-    panels = _panels(heads.shape) if ax is None else np.ravel(ax)
+    panels = _panels(heads.shape, queries, labels["keys"]) if ax is None else np.ravel(ax)
     if len(panels) != len(heads):
         raise ValueError(f"`ax` must hold {len(heads)} axes, one per head. Received {len(panels)}.")
     for index, (panel, head) in enumerate(zip(panels, heads, strict=True)):
-        image = panel.imshow(head, vmin=0, vmax=1, cmap="Blues", aspect="auto")
+        image = panel.imshow(
+            head, vmin=0, vmax=1, cmap="Blues", aspect="auto", interpolation="nearest"
+        )
         panel.set(title=f"head {index}", xlabel="key", ylabel="query")
         _label(panel.yaxis, labels["queries"])
         _label(panel.xaxis, labels["keys"], rotation=90)
@@ -89,8 +91,9 @@ def plot_translation(
         raise ValueError(f"The picture's name needs a suffix, such as .png. Received: {path}")
     source, target = translator.token_ids(sentence, **options)
     weights = trace_pair(translator.model, source, target)[f"{name}/cross_attention/weights"].value
-    ax = _panels(weights.shape[1:], on_screen=path is None) if ax is None else ax
-    panels = plot_attention(weights, _pieces(translator, target), _pieces(translator, source), ax)
+    queries, keys = _pieces(translator, target), _pieces(translator, source)
+    ax = _panels(weights.shape[1:], queries, keys, on_screen=path is None) if ax is None else ax
+    panels = plot_attention(weights, queries, keys, ax)
     for panel in panels:
         panel.set(xlabel="source", ylabel="translation")
     if path is not None:
@@ -117,13 +120,20 @@ def _heads(weights: Any) -> np.ndarray:
     return heads
 
 
-def _panels(shape: Sequence[int], on_screen: bool = True) -> np.ndarray:
+def _panels(shape: Sequence[int], queries: Any, keys: Any, on_screen: bool = True) -> np.ndarray:
     """Axes for `(heads, queries, keys)`, large enough to read the tokens."""
     count, columns = shape[0], min(shape[0], _COLUMNS)
     rows = -(-count // columns)
-    height, width = (1.6 + _INCHES_PER_TOKEN * min(max(n, 4), _MOST_LABELS) for n in shape[1:])
+    height, width = _inches(shape[1], keys), _inches(shape[2], queries)
     figure = new_figure(columns * width + 1, rows * height, on_screen)
     return np.array([figure.add_subplot(rows, columns, index + 1) for index in range(count)])
+
+
+def _inches(count: int, across: Sequence[Any] | None) -> float:
+    """A side of a panel: `count` tokens along it, and room for the other side's labels."""
+    longest = 3 if across is None else max(len(_readable(token)) for token in across)
+    cells = min(max(count, 4), _MOST_LABELS)
+    return 0.9 + _INCHES_PER_TOKEN * cells + _INCHES_PER_CHARACTER * longest
 
 
 def _label(axis: Any, tokens: Sequence[Any] | None, **style: Any) -> None:
@@ -131,9 +141,9 @@ def _label(axis: Any, tokens: Sequence[Any] | None, **style: Any) -> None:
         axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         return
     shown = range(0, len(tokens), -(-len(tokens) // _MOST_LABELS))
-    axis.set_ticks(shown, [_readable(str(tokens[i])) for i in shown], **LITERAL, **style)
+    axis.set_ticks(shown, [_readable(tokens[i]) for i in shown], **LITERAL, **style)
 
 
-def _readable(token: str) -> str:
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in token)
+def _readable(token: Any) -> str:
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(token))
     return text if len(text) <= 16 else text[:15] + "…"

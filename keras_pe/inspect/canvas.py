@@ -11,7 +11,7 @@ Axes: TypeAlias = Any
 LITERAL = {"parse_math": False, "usetex": False}
 
 
-def new_figure(width: float = 6.4, height: float = 3.6, on_screen: bool = True) -> Any:
+def new_figure(width: float = 7.5, height: float = 3.6, on_screen: bool = True) -> Any:
     """A figure. One that is not `on_screen` needs no display, and pyplot does not keep it."""
     require("plot", "matplotlib")
     from matplotlib import figure, pyplot
@@ -31,7 +31,9 @@ def labelled(ax: Axes | None, title: str, x: str, y: str) -> Axes:
 def heat_map(ax: Axes, values: np.ndarray, meaning: str, aspect: str = "auto") -> Axes:
     """Draws signed values, with white for zero, and a colour bar."""
     reach = np.abs(values[np.isfinite(values)]).max(initial=0) or 1
-    image = ax.imshow(values, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect=aspect)
+    image = ax.imshow(
+        values, "RdBu_r", vmin=-reach, vmax=reach, aspect=aspect, interpolation="nearest"
+    )
     ax.locator_params(axis="y", integer=True)
     ax.figure.colorbar(image, ax=ax, label=meaning)
     return ax

@@ -84,8 +84,8 @@ class Recorder:
         return "/".join(layer.name for layer in self._open[in_model:])
 
     def _add_all(self, path: str, label: str, tensors: Any, start: int) -> Any:
-        """Adds `tensors`, but for one that repeats the last of the steps from `start` on."""
-        replaced, last = {}, self.steps[-1].value if len(self.steps) > start else None
+        """Adds `tensors`, but for those that are among the steps from `start` on already."""
+        replaced, earlier = {}, range(len(self.steps) - 1, start - 1, -1)
         leaves = keras.tree.flatten_with_path(tensors)
         if isinstance(tensors, dict):  # Keras sorts the keys.
             leaves = sorted(leaves, key=lambda leaf: list(tensors).index(leaf[0][0]))
@@ -93,14 +93,16 @@ class Recorder:
             value = as_array(tensor)
             if value is None:
                 continue
-            if last is None or not _same(last, value):
+            index = next((i for i in earlier if _same(self.steps[i].value, value)), None)
+            if index is None:
+                index = len(self.steps)
                 words = keys if isinstance(tensors, dict) else (label, *keys)
                 self._add(path, " ".join(map(str, words)), value)
             is_sequence = ops.is_tensor(tensor) and value.ndim > 2 and value.dtype.kind == "f"
             mask = read_mask(tensor) if is_sequence else None
             real = as_array(mask)
             if real is not None and real.shape == value.shape[:-1] and not real.all():
-                self.padded.append((len(self.steps) - 1, real == 0))
+                self.padded.append((index, real == 0))
                 if (new := self._on_padded(tensor, mask)) is not tensor:
                     replaced[id(tensor)] = new
         if not replaced:

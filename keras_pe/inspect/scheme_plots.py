@@ -34,10 +34,12 @@ def plot_encoding(
     """
     view = _View(scheme, length, width)
     if view.is_bias:
+        bias = view.bias(view.length - 1).T
         ax = labelled(ax, view.title, "head", "key position")
-        return heat_map(ax, view.bias(view.length - 1).T, "bias for the last query")
+        return heat_map(ax, bias, "bias for the last query")
+    vectors = view.vectors()
     meaning = "value" if view.scheme.acts_on_embeddings else "a vector of ones, turned"
-    return heat_map(labelled(ax, view.title, "channel", "position"), view.vectors(), meaning)
+    return heat_map(labelled(ax, view.title, "channel", "position"), vectors, meaning)
 
 
 def plot_waves(

@@ -6,7 +6,7 @@ import keras_pe as pe
 from keras_pe.cli import main
 from tests.helpers import DATA, close
 
-once = pytest.mark.once
+pytestmark = pytest.mark.once
 FOLDER = DATA / "format_1" / "translator"
 SENTENCE = "the dog bites the man"
 
@@ -15,7 +15,6 @@ def cli(capsys, *arguments):
     return main(list(map(str, arguments))), *capsys.readouterr()
 
 
-@once
 def test_trace_prints_the_example_and_its_staircase(capsys):
     status, out, _ = cli(capsys, "trace")
     assert status == 0 and out.startswith(str(pe.inspect.trace_example()))
@@ -23,7 +22,6 @@ def test_trace_prints_the_example_and_its_staircase(capsys):
     assert "prediction/argmax (2, 4)\n[[" in cli(capsys, "trace", "--values")[1]
 
 
-@once
 def test_trace_of_a_folder(capsys):
     status, out, _ = cli(capsys, "trace", FOLDER, "--sentence", "the cat")
     [ids] = pe.text.Translator.load(FOLDER).tokenizer.encode(["the cat"])
@@ -49,7 +47,6 @@ def test_the_trace_and_the_picture_are_of_the_translation():
         assert spelt.replace("␣", "") == text.replace(" ", "")
 
 
-@once
 def test_translate_saves_a_picture_and_prints_the_same(capsys, tmp_path):
     file, picture = tmp_path / "lines.txt", tmp_path / "attention.png"
     file.write_text(f"\nthe $dog$ <b>\n{SENTENCE}\n")

@@ -53,6 +53,7 @@ def test_a_trained_table_is_drawn_whole_and_an_unbuilt_one_stays_unbuilt():
     assert image(pe.inspect.plot_encoding(fresh)).shape == (7, 512) and not fresh.built
 
 
+@once
 def test_every_scheme_has_a_heat_map():
     for scheme, shape in [
         ("learned", (100, 512)),

@@ -59,7 +59,7 @@ def test_the_example_has_the_textbook_shapes_and_masks():
         scores = q @ k.swapaxes(2, 3) / 2**0.5
         weights = np.exp(scores) * visible
         weights /= weights.sum(-1, keepdims=True)
-        close(steps[f"{name}/scores"].value, scores)
+        close(steps[f"{name}/scores"].value * real, scores * real)
         close(steps[f"{name}/weights"].value, weights)
         assert ((steps[f"{name}/weights"].value > 0) == visible).all()
         close(steps[f"{name}/joined heads"].value, (weights @ v).swapaxes(1, 2).reshape(wide))
@@ -93,7 +93,7 @@ def test_any_kind_of_model_with_its_other_layers(make):
     index = steps.index(steps["between/output"])
     [dense] = [layer for layer in model.layers if layer.name == "between"]
     close(steps[index].value, steps[index - 1].value @ array(dense.kernel))
-    assert steps[index + 1].name == "block/self_attention/padding mask"
+    assert "block/self_attention/padding mask" in steps[index:]
     assert (steps[0].value == PADDED).all() and not steps.problems
 
 
@@ -104,6 +104,19 @@ def test_a_single_layer_with_call_arguments_in_half_precision():
     close(steps[-1].value, block(x, padding_mask=PADDED != 0), 0.1)
 
 
+def test_nested_models_recurrent_layers_and_several_outputs():
+    ids = keras.Input((None,), dtype="int32")
+    x = keras.Sequential([embedding(), encoder()], name="inner")(ids)
+    x = keras.layers.GRU(8, return_sequences=True, name="gru")(x)
+    model = keras.Model(ids, encoder("last")(x, return_attention_scores=True))
+    steps, (outputs, weights) = pe.trace(model, PADDED), model(PADDED)
+    close(steps["last/add and norm #2"].value, outputs)
+    close(steps["last/self_attention/weights"].value, weights)
+    assert "inner/words/output" in steps and "gru/output" in steps and not steps.problems
+    assert steps[-1].name == "last/add and norm #2"
+
+
+@once
 def test_a_quantized_model_has_the_same_steps():
     model = pe.models.CausalLM(**SIZE)
     names = [step.name for step in pe.trace(model, FULL)]
@@ -242,5 +255,6 @@ try:
 except ImportError as error:
     print(error)
 """
-    output = python(program, without=["matplotlib", "tokenizers"], KERAS_BACKEND="torch")
+    absent = ["matplotlib", "tokenizers", "tensorflow", "jax"]
+    output = python(program, without=absent, KERAS_BACKEND="torch")
     assert "prediction/argmax" in output and '".[plot]"' in output

@@ -1,0 +1,36 @@
+"""Each notebook runs, and the assertions in it, which back its text, hold."""
+
+import nbformat
+import pytest
+from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """One kernel for all, since importing the backend takes longer than most notebooks do."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(cwd=str(ROOT))
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path, kernel):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs."
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f\n%matplotlib inline"))
+    client = NotebookClient(notebook, km=kernel)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
+    for cell in notebook.cells:
+        if "pe.inspect.plot_" in cell.source:
+            assert any("image/png" in output.get("data", {}) for output in cell.outputs)
