@@ -10,4 +10,5 @@ class KerasSections(griffe.Extension):
         if obj.docstring:
             text = obj.docstring.value.replace("Call arguments:", "Other Args: Call arguments")
             # Markdown would take `>>>` for three levels of quotation.
-            obj.docstring.value = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", text)
+            example = r"(?m)^( *)>>> .*(\n.+)*"
+            obj.docstring.value = re.sub(example, r"\1```pycon\n\g<0>\n\1```", text)
