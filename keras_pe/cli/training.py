@@ -1,12 +1,13 @@
 """The `train` command and its arguments."""
 
 import argparse
+import os
 from typing import Any
 
 import keras_pe as pe
 from keras_pe.cli.display import progress_bar
 
-_RECIPE = {
+_RECIPE: dict[str, tuple[Any, str]] = {
     "minutes": (float, "time for the whole run (default: 20, unless --steps is given)"),
     "steps": (int, "the most steps to take"),
     "vocabulary-size": (int, "the most BPE tokens"),
@@ -62,5 +63,5 @@ def train(**options: Any) -> None:
             pe.text.preparation.log_preparation(stage, done, total)
 
         pe.text.train(on_progress=bar, on_preparation=on_preparation, **options)
-    where = " on process 0" if options.get("process_id") else ""
+    where = " on process 0" if options.get("process_id", os.getenv("RANK", "0") != "0") else ""
     print(f"The model is in {options['out']}{where}.")

@@ -105,7 +105,10 @@ def train(
         if devices.process == 0:
             workspace.deliver(translator, finished=not stopped)
     if stopped and checkpoint.path.exists():
-        logger.warning(f"The same command resumes from the checkpoint in {workspace.path}.")
+        logger.warning(
+            f"The same command resumes from the checkpoint in {workspace.path}. To go on with "
+            'another learning rate or budget, add resume="adjust" (--resume adjust).'
+        )
     return translator
 
 

@@ -169,7 +169,7 @@ class _Run:
                 return f"it was interrupted at step {budget.step}"
         return None
 
-    def _count(self, tokens: int, loss: float, interrupted: bool) -> np.ndarray:
+    def _count(self, tokens: int, loss: float, interrupted: bool) -> tuple[bool, bool]:
         """Books a step. Returns whether any process was interrupted, and told to stop."""
         counters, now = self.counters, time.monotonic()
         if self.origin is None:  # Preparing and compiling a second time are not charged.
@@ -182,7 +182,7 @@ class _Run:
         self.budget.advance()
         counters.step, counters.tokens = self.budget.step, counters.tokens + tokens
         counters.losses = (counters.losses[0] + loss, counters.losses[1] + 1)
-        return news[:, 1:].any(axis=0)
+        return bool(news[:, 1].any()), bool(news[:, 2].any())
 
     def _end_epoch(self) -> float:
         counters = self.counters

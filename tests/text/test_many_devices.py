@@ -53,6 +53,7 @@ def launch(backend, corpus, *programs):
     environment = {
         **os.environ,
         "KERAS_BACKEND": backend,
+        "OMP_NUM_THREADS": "1",
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
         "CUDA_VISIBLE_DEVICES": "",
