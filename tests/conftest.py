@@ -1,3 +1,9 @@
+import gc
+import os
+
+# The tests compile thousands of tiny programs, and optimizing those takes longer than running them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 import keras
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -18,5 +24,6 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def clean_keras():
     keras.utils.set_random_seed(0)
+    gc.freeze()  # Keras collects garbage for each layer that it quantizes.
     yield
     keras.config.set_dtype_policy("float32")

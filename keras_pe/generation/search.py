@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.generation.constraints import sample
 from keras_pe.generation.options import SearchOptions
@@ -99,7 +100,7 @@ def pick(values: Tensor, indices: Tensor) -> Tensor:
     rows, count = ops.shape(values)[0], values.shape[1]
     flat = ops.reshape(values, (rows * count, *ops.shape(values)[2:]))
     starts = ops.expand_dims(ops.arange(rows, dtype="int32") * count, 1)
-    return ops.take(flat, starts + ops.cast(indices, "int32"), axis=0)
+    return backend.take(flat, starts + ops.cast(indices, "int32"), axis=0)
 
 
 def _appended(tokens: Tensor, new: Tensor, step: Tensor) -> Tensor:

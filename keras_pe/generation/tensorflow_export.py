@@ -13,7 +13,6 @@ from keras_pe.generation.loop import Request
 from keras_pe.layers.decoding_cache import DecodingCache
 
 _IDS = tf.TensorSpec((None, None), tf.int32, "token_ids")
-_DEFAULT_NEW_TOKENS = 128
 
 
 def write_saved_model(model: keras.Model, path: Path, num_beams: int) -> None:
@@ -32,11 +31,10 @@ def write_saved_model(model: keras.Model, path: Path, num_beams: int) -> None:
 def _generate_function(model: keras.Model, num_beams: int) -> Callable[..., Any]:
     loop, a = model.generator.loop(num_beams=num_beams), model.architecture
     filler = (a.end_token_id or 0) if a.pad_token_id is None else a.pad_token_id
-    default = tf.constant(_DEFAULT_NEW_TOKENS)
     signature = [_IDS, tf.TensorSpec((), tf.int32, "max_new_tokens")]
 
     @tf.function(input_signature=signature, autograph=False)
-    def generate(token_ids: Tensor, max_new_tokens: Tensor = default) -> dict[str, Tensor]:
+    def generate(token_ids: Tensor, max_new_tokens: Tensor) -> dict[str, Tensor]:
         tf.debugging.assert_positive(max_new_tokens, "`max_new_tokens` must be at least 1.")
         prompt, batch = (token_ids, _real(model, token_ids)), tf.shape(token_ids)[0]
         source: tuple[Tensor, ...] = ()

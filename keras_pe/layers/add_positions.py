@@ -3,7 +3,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers import probe
 from keras_pe.layers.base import BaseLayer, register
@@ -90,7 +90,7 @@ class AddPositions(BaseLayer):
         if static and isinstance(self.position, SinePositionEncoding):
             # No count reaches the length, so the constant table of that length serves them all.
             table = self.position.call(ops.zeros((1, *x.shape[1:]), x.dtype), start_index)[0]
-            return ops.take(table, resolve_positions(None, 0, None, mask, segment_ids), axis=0)
+            return backend.take(table, resolve_positions(None, 0, None, mask, segment_ids), axis=0)
         return self.position.call(
             x, 0, resolve_positions(None, start_index, None, mask, segment_ids)
         )

@@ -27,7 +27,7 @@ def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Ten
         sin, cos = (ops.convert_to_tensor(t.reshape(*positions.shape, -1), dtype) for t in tables)
         return sin, cos
     if dtype == "float64":
-        angles = ops.cast(positions, dtype)[..., None] * ops.convert_to_tensor(frequencies, dtype)
+        angles = _column(positions, dtype) * ops.convert_to_tensor(frequencies, dtype)
     else:
         angles = _reduced_angles(positions, frequencies)
     return ops.sin(angles), ops.cos(angles)
@@ -50,17 +50,21 @@ def _reduced_angles(positions: Tensor, frequencies: np.ndarray) -> Tensor:
     turns: Tensor = 0.0
     if backend.is_float(positions):
         whole = ops.floor(positions)
-        fraction = ops.cast(positions - whole, "float32")[..., None]
+        fraction = _column(positions - whole, "float32")
         turns, positions = fraction * _constant(turns_per_position), ops.cast(whole, "int32")
     for place in range(3):
         higher = ops.floor_divide(positions, _DIGIT)
         digit = positions - higher * _DIGIT if place < 2 else positions
-        digit, positions = ops.cast(digit, "float32")[..., None], higher
+        digit, positions = _column(digit, "float32"), higher
         unit = (turns_per_position * _DIGIT**place) % 1.0
         coarse = np.round(unit * 4096) / 4096
         product = digit * _constant(coarse)
         turns = turns + (product - ops.floor(product)) + digit * _constant(unit - coarse)
     return (turns - ops.floor(turns + 0.5)) * (2 * np.pi)
+
+
+def _column(values: Tensor, dtype: str) -> Tensor:
+    return ops.expand_dims(ops.cast(values, dtype), -1)
 
 
 def _constant(values: np.ndarray) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import keras
 from keras import ops
 
-from keras_pe.backend import Shape, Tensor
+from keras_pe import backend
+from keras_pe.backend import Shape, Tensor, swap_heads
 from keras_pe.layers import probe
 from keras_pe.layers.attention_kernel import attend
 from keras_pe.layers.attention_pattern import Pattern
@@ -87,6 +88,9 @@ class Attention(BaseLayer):
         stored = None if cache is None else cache.read()
         keys = values = queries
         if stored is None:
+            if cache is None and pattern.keys.mask is not None:
+                # A weight of zero would not stop NaN or infinity in the padding.
+                source = backend.keep(ops.expand_dims(pattern.keys.mask, -1), source)
             keys = note("keys", project(self.key_dense, source))
             values = note("values", project(self.value_dense, source))
         if scheme is not None and scheme.has_hook("transform"):
@@ -100,15 +104,10 @@ class Attention(BaseLayer):
             note("key heads", stored[0]),
             note("value heads", stored[1]),
             pattern,
-            scheme.score_bias if scheme is not None and scheme.has_hook("score_bias") else None,
+            scheme if scheme is not None and scheme.has_hook("score_bias") else None,
             (self.dropout, self.seed_generator) if training and self.seed_generator else None,
             return_weights or probe.active(),
             note,
         )
         joined = note("joined heads", swap_heads(note("weights x values", attended)))
         return note("output projection", project(self.output_dense, joined, input_axes=2)), weights
-
-
-def swap_heads(x: Tensor) -> Tensor:
-    """Between `(batch, length, heads, head_dim)` and `(batch, heads, length, head_dim)`."""
-    return ops.transpose(x, (0, 2, 1, 3))

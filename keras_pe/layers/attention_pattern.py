@@ -1,11 +1,15 @@
 """Which keys each query sees, kept in compact form until the kernel asks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 from keras import ops
 
+from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.layers.masks import both
+
+HIDDEN = float(np.finfo("float32").min)  #: The score of a key that is not visible.
 
 
 @dataclass
@@ -20,7 +24,9 @@ class Tokens:
 
     def select(self, indices: Tensor) -> "Tokens":
         fields = vars(self).items()
-        return Tokens(**{k: v if v is None else ops.take(v, indices, axis=1) for k, v in fields})
+        return Tokens(
+            **{k: v if v is None else backend.take(v, indices, axis=1) for k, v in fields}
+        )
 
 
 @dataclass
@@ -41,8 +47,24 @@ class Pattern:
         aligned = not self.causal or self.queries is self.keys
         return aligned and all(other is None for other in others)
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether a fused kernel can take the pattern without a new length-by-length mask."""
+        return self.is_plain or not (self.causal or self.window or self.keys.segments is not None)
+
+    def select(self, queries: Tensor, keys: Tensor) -> "Pattern":
+        """The pattern of the queries and keys at these indices."""
+
+        def part(x: Tensor | None) -> Tensor | None:
+            for axis, indices in ((-2, queries), (-1, keys)):
+                x = x if x is None or x.shape[axis] == 1 else backend.take(x, indices, axis=axis)
+            return x
+
+        tokens = {"queries": self.queries.select(queries), "keys": self.keys.select(keys)}
+        return replace(self, **tokens, allowed=part(self.allowed), bias=part(self.bias))
+
     def visible(self) -> Tensor | None:
-        """Booleans `(batch or 1, 1, queries or 1, keys)`, or None if every key is visible."""
+        """Booleans `(batch or 1, heads or 1, queries or 1, keys)`, or None if all is visible."""
         queries, keys, seen = self.queries, self.keys, self.allowed
         if keys.mask is not None:
             seen = both(seen, _row(keys.mask))
@@ -52,7 +74,10 @@ class Pattern:
             seen = both(seen, ops.equal(_row(keys.segments), _column(queries.segments)))
         if self.window is not None:
             seen = both(seen, ops.abs(_row(keys.order) - _column(queries.order)) < self.window)
-        return None if seen is None else ops.expand_dims(seen, 1)
+        seen = None if seen is None else ops.expand_dims(seen, 1)
+        if self.bias is not None:
+            seen = both(seen, ~(ops.cast(self.bias, "float32") <= HIDDEN))
+        return seen
 
 
 def _row(keys: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Dropout whose mask is cheap to draw."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_pe import backend
-from keras_pe.backend import Tensor
+from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
 
 
@@ -17,11 +17,23 @@ class Dropout(keras.layers.Dropout):
     def call(self, inputs: Tensor, training: Any = False) -> Tensor:
         if not (training and self.rate):
             return inputs
-        return drop(inputs, self.rate, self.seed_generator)
+        return Noise.draw(ops.shape(inputs), self.rate, self.seed_generator).apply(inputs)
 
 
-def drop(x: Tensor, rate: float, generator: keras.random.SeedGenerator) -> Tensor:
-    """Zeroes a share `rate` of `x` and scales up the rest."""
-    return ops.where(
-        backend.keep_mask(x, rate, generator), x * (1 / (1 - rate)), ops.cast(0, x.dtype)
-    )
+class Noise(NamedTuple):
+    """A dropout mask in compact form: each entry is a hash of its row's and its column's word."""
+
+    rate: float
+    rows: Tensor  #: The shape of the mask, with 1 as its last size.
+    columns: Tensor
+
+    @classmethod
+    def draw(cls, shape: Shape, rate: float, generator: keras.random.SeedGenerator) -> "Noise":
+        return cls(rate, *backend.random_words([(*shape[:-1], 1), (shape[-1],)], generator))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Zeroes a share `rate` of `x` and scales up the rest."""
+        return self.zero(x) * (1 / (1 - self.rate))
+
+    def zero(self, x: Tensor) -> Tensor:
+        return backend.keep(backend.exceeds(self.rows ^ self.columns, self.rate), x)

@@ -65,7 +65,7 @@ class GridScheme(PositionScheme):
     def _read(self, table: Tensor, positions: Tensor) -> Tensor:
         """The rows at `positions` of a table with one row per cell."""
         return lookup(
-            lambda cells: ops.take(table, cells, axis=0),
+            lambda cells: backend.take(table, cells, axis=0),
             positions,
             self.fixed_length,
             "position",

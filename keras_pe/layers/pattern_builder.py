@@ -52,7 +52,7 @@ class PatternBuilder:
         cache, keys = self.cache, replace(pattern.keys)
         count = ops.shape(self.source)[1] if cache is None else ops.shape(cache.tensor)[2]
         if causal:
-            keys.slots = ops.expand_dims(ops.arange(count, dtype="int32"), 0)
+            keys.slots = ops.expand_dims(backend.indices(count), 0)
         if segment_ids is not None:
             keys.segments = segment_runs(self._per_key("segment_ids", segment_ids))
         if window is not None or (scheme is not None and positions is None):

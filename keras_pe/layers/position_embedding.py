@@ -1,7 +1,6 @@
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
@@ -99,7 +98,7 @@ def read_table(table: Tensor, positions: Tensor, width: int, limit_name: str) ->
     if width != table.shape[-1]:
         raise ValueError(f"The table was built for width {table.shape[-1]}. Received: {width}")
     return lookup(
-        lambda rows: ops.take(table, rows, axis=0),
+        lambda rows: backend.take(table, rows, axis=0),
         positions,
         table.shape[0],
         "position",

@@ -71,7 +71,7 @@ class PositionScheme(BaseLayer):
     ) -> Tensor:
         axis = sequence_axis("seq_axis", self.seq_axis, inputs.shape)
         positions = positions_along(inputs, axis, start_index, positions)
-        encoding = ops.cast(self.encode(positions, inputs.shape[-1]), self.compute_dtype)
+        encoding = ops.cast(self.encode(positions, int(inputs.shape[-1])), self.compute_dtype)
         return ops.broadcast_to(spread(encoding, axis, len(inputs.shape)), ops.shape(inputs))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -40,7 +40,7 @@ def resolve_positions(
     if padding_mask is None and segment_ids is None:
         if isinstance(length, int) and isinstance(start, int | float):
             return np.arange(length, dtype="int32")[None] + start
-        counted = ops.expand_dims(ops.arange(length, dtype="int32"), 0)
+        counted = ops.expand_dims(backend.indices(length), 0)
     else:
         counted = _count(padding_mask, segment_ids)
     return counted if isinstance(start, int) and start == 0 else ops.add(counted, start)
@@ -52,8 +52,8 @@ def segment_runs(segment_ids: Tensor) -> Tensor:
 
 
 def _starts_run(segment_ids: Tensor) -> Tensor:
-    slots = ops.arange(ops.shape(segment_ids)[1], dtype="int32")
-    return ops.not_equal(segment_ids, ops.take(segment_ids, ops.maximum(slots - 1, 0), axis=1))
+    slots = backend.indices(ops.shape(segment_ids)[1])
+    return ops.not_equal(segment_ids, backend.take(segment_ids, ops.maximum(slots - 1, 0), axis=1))
 
 
 def _count(padding_mask: Tensor | None, segment_ids: Tensor | None) -> Tensor:
@@ -63,11 +63,9 @@ def _count(padding_mask: Tensor | None, segment_ids: Tensor | None) -> Tensor:
         real = ops.cast(ops.cast(padding_mask, "bool"), "int32")
     seen = ops.cumsum(real, axis=1)
     if segment_ids is not None:
-        # Counts never fall, so sorting brings the count before each run to that run's index.
-        before = seen - real
-        first = ops.equal(ops.arange(ops.shape(real)[1], dtype="int32"), 0)
-        at_starts = ops.sort(ops.where(_starts_run(segment_ids) | first, before, 2**30), axis=1)
-        seen = seen - ops.take_along_axis(at_starts, segment_runs(segment_ids), axis=1)
+        # Counts never fall, so the largest at the start of any run so far is the latest.
+        before = (seen - real) * ops.cast(_starts_run(segment_ids), "int32")
+        seen = seen - backend.running_max(before)
     return ops.maximum(seen - 1, 0)
 
 

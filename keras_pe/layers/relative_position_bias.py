@@ -91,9 +91,9 @@ class RelativePositionBias(ScoreBias):
             raise ValueError("`positions` must be integers for RelativePositionBias, not floats.")
         reach = self.max_distance
         buckets = self.buckets(np.arange(-reach, reach + 1)).astype("int32")
-        by_offset = ops.take(self.embeddings, buckets, axis=0)
+        by_offset = backend.take(self.embeddings, buckets, axis=0)
         rows = ops.clip(offsets(query_positions, key_positions), -reach, reach) + reach
-        return ops.transpose(ops.take(by_offset, rows, axis=0), (0, 3, 1, 2))
+        return ops.transpose(backend.take(by_offset, rows, axis=0), (0, 3, 1, 2))
 
     def _check_heads(self, num_heads: Any) -> None:
         if isinstance(num_heads, int) and num_heads != self.num_heads:

@@ -33,7 +33,7 @@ class ScoreBias(PositionScheme):
                 "The queries are taken to be the last keys, so there cannot be more of them. "
                 f"Received `attention_scores` of shape {tuple(attention_scores.shape)}."
             )
-        queries = ops.take(keys, ops.arange(count, dtype="int32") + (total - count), axis=1)
+        queries = backend.take(keys, backend.indices(count) + (total - count), axis=1)
         dtype = backend.wide(self.compute_dtype)
         bias = ops.cast(self.score_bias(queries, keys, attention_scores.shape[1]), dtype)
         return ops.cast(ops.cast(attention_scores, dtype) + bias, self.compute_dtype)

@@ -5,8 +5,8 @@ from typing import Any
 from keras import ops
 
 from keras_pe import arguments, backend
-from keras_pe.backend import Tensor
-from keras_pe.layers.attention import Attention, swap_heads
+from keras_pe.backend import Tensor, swap_heads
+from keras_pe.layers.attention import Attention
 from keras_pe.layers.masks import both
 from keras_pe.layers.ranges import Guard
 
@@ -35,7 +35,7 @@ class StackedCache:
         self._writes = index is not None
         self.index = self._integer(index)
         self.length, self.size = backend.size(x, 1), backend.size(self.tensor, 2)
-        self.slots = ops.arange(ops.shape(self.tensor)[2], dtype="int32")
+        self.slots = backend.indices(ops.shape(self.tensor)[2])
         self._new = (self.slots >= self.index) & (self.slots < self.index + self.length)
         self._mask: Tensor | None = None
         if self._writes:
@@ -62,7 +62,7 @@ class StackedCache:
 
     def new_slots(self, x: Tensor) -> Tensor:
         """The slot of each new token."""
-        slots = ops.arange(ops.shape(x)[1], dtype="int32") + self.index
+        slots = backend.indices(ops.shape(x)[1]) + self.index
         return ops.clip(slots, 0, self.size - 1)
 
     def key_mask(self, padding_mask: Tensor | None) -> Tensor:
@@ -87,7 +87,7 @@ class StackedCache:
     def per_slot(self, values: Tensor) -> Tensor:
         """`values` for the new tokens or the whole cache, as `(batch, slots)`."""
         start = ops.where(self._covers_all(values), 0, self.index)
-        return ops.take(
+        return backend.take(
             values, ops.clip(self.slots - start, 0, backend.size(values, 1) - 1), axis=1
         )
 
@@ -108,10 +108,13 @@ class StackedCache:
 
     def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = swap_heads(keys), swap_heads(values)
-        real = ops.take(self._mask, self.new_slots(keys), axis=1)[:, :, None, None]
+        real = ops.expand_dims(backend.take(self._mask, self.new_slots(keys), axis=1), (2, 3))
         keys = ops.where(real, keys, ops.cast(PADDING_KEY, keys.dtype))
         self.tensor = backend.spliced(self.tensor, self.index, ops.stack([keys, values], 1), 2)
         return self._split()
 
     def _split(self) -> tuple[Tensor, Tensor]:
-        return swap_heads(self.tensor[:, 0]), swap_heads(self.tensor[:, 1])
+        """Keys and values, with zeros in the slots whose contents could spoil a weight of zero."""
+        real = ops.expand_dims(self._mask, (2, 3))
+        keys, values = (swap_heads(backend.keep(real, x)) for x in ops.unstack(self.tensor, 2, 1))
+        return keys, values

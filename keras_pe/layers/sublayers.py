@@ -8,7 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_pe import backend
 from keras_pe.backend import Tensor
+from keras_pe.layers.base import register
 
 
 def fresh_initializer(initializer: Any, name: str) -> Any:
@@ -30,30 +32,45 @@ def project(layer: keras.layers.Layer, x: Tensor, input_axes: int = 1) -> Tensor
     """Applies a `Dense` or `EinsumDense` to `(batch, length, ...)` as one flat matrix product."""
     if not is_plain(layer):
         return ops.cast(layer(x), x.dtype)
-    kernel = ops.cast(layer.kernel, x.dtype)
+    kernel, bias = layer.kernel, layer.bias
     inner, outer = tuple(kernel.shape[:input_axes]), tuple(kernel.shape[input_axes:])
-    rows = math.prod(inner)
-    y = ops.reshape(x, (-1, rows)) @ ops.reshape(kernel, (rows, math.prod(outer)))
-    if layer.bias is not None:
-        y = y + ops.reshape(ops.cast(layer.bias, x.dtype), (-1,))
-    return ops.reshape(layer.activation(y), (*ops.shape(x)[:2], *outer))
+    kernel, bias = (v if v is None else ops.cast(v, x.dtype) for v in (kernel, bias))
+    if len(inner) + len(outer) > 2:
+        kernel = ops.reshape(kernel, (math.prod(inner), math.prod(outer)))
+    if len(inner) > 1:
+        x = ops.reshape(x, (*ops.shape(x)[:2], math.prod(inner)))
+    if len(outer) == 1:
+        return backend.activate(layer.activation, backend.linear(x, kernel, bias))
+    y = backend.linear(x, kernel, bias if bias is None else ops.reshape(bias, (-1,)))
+    return ops.reshape(y, (*ops.shape(x)[:2], *outer))
+
+
+@register
+class LayerNormalization(keras.layers.LayerNormalization):
+    """Keras's layer, over the last axis, in a form that every export format takes."""
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return backend.layer_norm(inputs, self.gamma, self.beta, self.epsilon)
+
+
+@register
+class RMSNormalization(keras.layers.RMSNormalization):
+    """Keras's layer, over the last axis, in a form that every export format takes."""
+
+    def call(self, x: Tensor) -> Tensor:
+        wide = ops.cast(x, backend.wide(backend.dtype_of(x)))
+        inverse = ops.rsqrt(ops.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return ops.cast(wide * inverse * ops.cast(self.scale, wide.dtype), x.dtype)
 
 
 def built_norm(kind: str, use_bias: bool, width: int, **kwargs: Any) -> keras.layers.Layer:
     if kind == "rms":
-        layer = keras.layers.RMSNormalization(**kwargs)
+        layer = RMSNormalization(**kwargs)
     else:
-        layer = keras.layers.LayerNormalization(center=use_bias, **kwargs)
+        layer = LayerNormalization(center=use_bias, **kwargs)
     layer.supports_masking = True
     layer.build((None, None, width))
     return layer
-
-
-def normalize(layer: keras.layers.Layer, x: Tensor) -> Tensor:
-    """Applies a `LayerNormalization` or `RMSNormalization`, computing in float32."""
-    if isinstance(layer, keras.layers.RMSNormalization):
-        return layer.call(x)
-    return ops.layer_normalization(x, layer.gamma, layer.beta, epsilon=layer.epsilon)
 
 
 def walk(root: keras.layers.Layer) -> dict[str, keras.layers.Layer]:

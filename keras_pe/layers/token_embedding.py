@@ -3,6 +3,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_pe import backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers import probe
 from keras_pe.layers.base import register
@@ -42,8 +43,7 @@ class TokenEmbedding(CompositeLayer):
         if not is_plain(table):
             return table(x, reverse=True)
         kernel = ops.transpose(table.embeddings) if table.tie_weights else table.reverse_embeddings
-        logits = ops.reshape(x, (-1, table.output_dim)) @ ops.cast(kernel, x.dtype)
-        return ops.reshape(logits, (*ops.shape(x)[:-1], table.input_dim))
+        return backend.linear(x, ops.cast(kernel, x.dtype))
 
     def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
         return self.table.compute_output_spec(inputs, reverse)

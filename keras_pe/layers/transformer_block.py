@@ -15,7 +15,7 @@ from keras_pe.layers.attention_pattern import Pattern
 from keras_pe.layers.dropout import Dropout
 from keras_pe.layers.quantization import CompositeLayer
 from keras_pe.layers.schemes import ATTENTION_NAMES, get_scheme, serialize_scheme
-from keras_pe.layers.sublayers import built_norm, fresh_initializer, normalize, project
+from keras_pe.layers.sublayers import built_norm, fresh_initializer, project
 
 
 class TransformerBlock(CompositeLayer):
@@ -179,10 +179,10 @@ class TransformerBlock(CompositeLayer):
         training: bool | None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.normalize_first:
-            y, weights = sublayer(probe.note(self, "norm", normalize(norm, x)))
+            y, weights = sublayer(probe.note(self, "norm", norm.call(x)))
             return probe.note(self, "add", x + self._dropout.call(y, training)), weights
         y, weights = sublayer(x)
-        x = normalize(norm, x + self._dropout.call(y, training))
+        x = norm.call(x + self._dropout.call(y, training))
         return probe.note(self, "add and norm", x), weights
 
     def _attend_to_self(

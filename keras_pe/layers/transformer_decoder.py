@@ -4,7 +4,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.attention import Attention, Cache
 from keras_pe.layers.attention_pattern import Pattern, Tokens
@@ -142,7 +142,7 @@ class TransformerDecoder(TransformerBlock):
         if self._source_width is not None:
             source = self._prepare("encoder_sequence", encoder_sequence, self._source_width)
             if cache is not None and segment_ids is not None:
-                segment_ids = ops.take(segment_ids, cache.new_slots(x), axis=1)
+                segment_ids = backend.take(segment_ids, cache.new_slots(x), axis=1)
             cache = _open(
                 "cross",
                 cross_attention_cache,

@@ -11,7 +11,7 @@ from keras_pe.layers.decoding_cache import DecodingCache
 from keras_pe.layers.dropout import Dropout
 from keras_pe.layers.ranges import check_indices
 from keras_pe.layers.schemes import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
-from keras_pe.layers.sublayers import built_norm, normalize
+from keras_pe.layers.sublayers import built_norm
 from keras_pe.layers.token_embedding import TokenEmbedding
 from keras_pe.models.architecture import Architecture
 
@@ -98,7 +98,7 @@ class Stack:
             x = self.add_positions.call(x, positions=cache.positions)
         for block in self.blocks:
             x = block.decode(x, cache, *source)
-        return x if self.norm is None else normalize(self.norm, x)
+        return x if self.norm is None else self.norm.call(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.embedding.call(hidden, reverse=True)

@@ -112,7 +112,7 @@ class TransformerModel(keras.Model):
         training: bool = True,
     ) -> Tensor:
         """As in Keras, but a mean is over all terms alike, whichever batch or replica has them."""
-        logits = self._counted(x, y, y_pred)
+        logits, sample_weight = self._counted(x, y, y_pred), _per_term(sample_weight, y_pred)
         loss = super().compute_loss(x, y, logits, sample_weight, training)
         compiled = keras.tree.flatten(getattr(self, "loss", None))[0]
         reduction = getattr(compiled, "reduction", "mean")
@@ -129,7 +129,8 @@ class TransformerModel(keras.Model):
         return loss
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return super().compute_metrics(x, y, self._counted(x, y, y_pred), sample_weight)
+        logits, sample_weight = self._counted(x, y, y_pred), _per_term(sample_weight, y_pred)
+        return super().compute_metrics(x, y, logits, sample_weight)
 
     def _counted(self, x: Any, y: Tensor, logits: Tensor) -> Tensor:
         """`logits`, masked to the steps that count."""
@@ -150,18 +151,24 @@ class TransformerModel(keras.Model):
         }
 
 
+def _per_term(sample_weight: Any, logits: Tensor) -> Tensor | None:
+    """A weight for each step of a row. Keras would spread the rows' weights along the steps."""
+    if sample_weight is None:
+        return None
+    parts, shape = keras.tree.flatten(sample_weight), ops.shape(logits)[:-1]
+    weights = ops.convert_to_tensor(parts[0] if len(parts) == 1 else sample_weight)
+    if len(weights.shape) > len(shape):
+        weights = ops.squeeze(weights, -1)
+    if len(weights.shape) < len(shape):
+        weights = ops.expand_dims(weights, -1)
+    return ops.broadcast_to(weights, shape)
+
+
 def _terms(logits: Tensor, weights: Tensor | None, dtype: Any) -> Tensor:
     """What a mean loss divides by: the steps or rows that count, or the sum of their `weights`."""
     mask = read_mask(logits)
     counted = ops.ones(ops.shape(logits)[:-1], dtype) if mask is None else ops.cast(mask, dtype)
-    if weights is None:
-        return ops.sum(counted)
-    weights = ops.cast(keras.tree.flatten(weights)[0], dtype)
-    if len(weights.shape) > len(counted.shape):
-        weights = ops.squeeze(weights, -1)
-    if len(weights.shape) < len(counted.shape):
-        weights = ops.expand_dims(weights, -1)
-    return ops.sum(counted * weights)
+    return ops.sum(counted if weights is None else counted * ops.cast(weights, dtype))
 
 
 def _on_logits(loss: Any) -> Any:

@@ -61,9 +61,14 @@ def check(model, format, samples, tmp_path):
     if format == "torch":
         import torch
 
-        axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+        shape = keras.tree.flatten(model.input)[0].shape
+        axes = {i: torch.export.Dim.DYNAMIC for i, size in enumerate(shape) if size is None}
         options["dynamic_shapes"] = [(keras.tree.map_structure(lambda _: axes, samples[0]),)]
     path = tmp_path / FILES[format]
+    expected = [model.predict(x, verbose=0) for x in samples]
+    model(
+        keras.tree.map_structure(lambda x: keras.Input(x.shape[1:], dtype="int32"), samples[0])
+    )  # Keras wants a call before ONNX export.
     model.export(str(path), format=format, verbose=False, **options)
     np.save(tmp_path / "inputs.npy", np.array([samples, None], object))
     program = f"""
@@ -73,8 +78,8 @@ path = sys.argv[1]
 np.savez(sys.argv[3], *map(run, np.load(sys.argv[2], allow_pickle=True)[0]))
 """
     python(program, path, tmp_path / "inputs.npy", tmp_path / "out.npz", without=["keras_pe"])
-    for x, output in zip(samples, np.load(tmp_path / "out.npz").values(), strict=True):
-        close(output, model.predict(x, verbose=0), 2e-4)
+    for output, right in zip(np.load(tmp_path / "out.npz").values(), expected, strict=True):
+        close(output, right, 2e-4)
 
 
 def every_scheme():
@@ -112,3 +117,11 @@ def test_the_translation_model(format, tmp_path):
         for batch, source, target in ((3, 7, 5), (1, 4, 19))
     ]
     check(randomize(pe.models.Seq2SeqTransformer(**SIZE)), format, samples, tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS[BACKEND])
+def test_a_fixed_length_long_enough_for_blocks(format, tmp_path):
+    ids = keras.Input((600,), dtype="int32")
+    x = keras.layers.Embedding(12, 8, mask_zero=True)(ids)
+    model = randomize(keras.Model(ids, layers.TransformerDecoder(8, 2, position="relative")(x)))
+    check(model, format, [padded_ids(3, 600)], tmp_path)
