@@ -76,6 +76,22 @@ def indices(count: Any) -> Tensor:
     return jax.lax.iota("int32", count) if NAME == "jax" else ops.arange(count, dtype="int32")
 
 
+def cast(x: Tensor | keras.Variable, like: Tensor) -> Tensor:
+    """`x` in the dtype of `like`. On torch the checks of `ops.cast` outlast a small product."""
+    if NAME != "torch":
+        return ops.cast(x, like.dtype)
+    return (x.value if isinstance(x, keras.Variable) else x).to(like.dtype)
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """`ops.reshape`, without its checks on torch."""
+    return x.reshape(shape) if NAME == "torch" else ops.reshape(x, shape)
+
+
+def shape(x: Tensor) -> Shape:
+    return x.shape if NAME == "torch" else ops.shape(x)
+
+
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`ops.take` for indices that are in range, which on torch is slow and does not export."""
     if NAME != "torch":

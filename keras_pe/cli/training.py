@@ -21,6 +21,7 @@ _RECIPE: dict[str, tuple[Any, str]] = {
         "sine, learned, rotary, alibi, relative or none",
     ),
     "learning-rate": (float, "peak learning rate"),
+    "weight-decay": (float, "decoupled weight decay"),
     "label-smoothing": (float, "share of probability spread over the vocabulary"),
     "batch-tokens": (int, "size of a batch"),
     "max-tokens": (int, "skip pairs with a longer side"),

@@ -10,6 +10,7 @@ from keras_pe.generation.constraints import sample
 from keras_pe.generation.options import SearchOptions
 
 IMPOSSIBLE = float("-inf")
+_GROUP = 64
 
 
 class Hypotheses(NamedTuple):
@@ -67,7 +68,7 @@ def beam_step(
     beams, end, vocabulary = options.num_beams, options.end_token_id, log_probs.shape[-1]
     # Each beam's best tokens, one to spare for the end token, hold the best of all.
     width = min(beams + 1, vocabulary)
-    best, ids = ops.top_k(ops.reshape(log_probs, (-1, vocabulary)), width)
+    best, ids = top_k(ops.reshape(log_probs, (-1, vocabulary)), width)
     totals = ops.reshape(best, (-1, beams, width)) + ops.expand_dims(search.live.scores, -1)
     totals, picks = ops.top_k(ops.reshape(totals, (-1, beams * width)), min(2, width) * beams)
     ids = ops.cast(pick(ops.reshape(ids, (-1, beams * width)), picks), "int32")
@@ -93,6 +94,20 @@ def beam_step(
     done = search.done | settled | (step + 1 >= limits)
     live = Hypotheses(pick(tokens, kept), totals)
     return Search(live, finished, pick(ids, kept), done), pick(parents, kept)
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`ops.top_k` of `(rows, vocabulary)`, searching only the `k` groups with the best maxima."""
+    size = scores.shape[1]
+    if size < 4 * k * _GROUP:
+        return ops.top_k(scores, k)
+    if size % _GROUP:
+        scores = ops.pad(scores, ((0, 0), (0, -size % _GROUP)), constant_values=IMPOSSIBLE)
+    groups = ops.reshape(scores, (-1, -(-size // _GROUP), _GROUP))
+    _, chosen = ops.top_k(ops.max(groups, axis=-1), k)
+    best, places = ops.top_k(ops.reshape(pick(groups, chosen), (-1, k * _GROUP)), k)
+    ids = pick(chosen, ops.floor_divide(places, _GROUP)) * _GROUP + ops.mod(places, _GROUP)
+    return best, ops.minimum(ids, size - 1)
 
 
 def pick(values: Tensor, indices: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from keras_pe import backend
 from keras_pe.backend import Tensor
 
 _DIGIT = 2048  # Three digits cover int32. A digit times a 12-bit fraction is exact in float32.
+_FEW = 256
 
 
 def geometric_frequencies(count: int, width: float, max_wavelength: float) -> np.ndarray:
@@ -26,6 +27,10 @@ def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Ten
         tables = _tables(positions.astype("float64").tobytes(), frequencies.tobytes(), dtype)
         sin, cos = (ops.convert_to_tensor(t.reshape(*positions.shape, -1), dtype) for t in tables)
         return sin, cos
+    if not backend.is_float(positions) and backend.on_cpu(positions):
+        visible = backend.known(positions)
+        if visible is not None and visible.size <= _FEW:  # NumPy is quicker than many tiny steps.
+            return sin_cos(visible, frequencies, dtype)
     if dtype == "float64":
         angles = _column(positions, dtype) * ops.convert_to_tensor(frequencies, dtype)
     else:

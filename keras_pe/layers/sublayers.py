@@ -34,15 +34,15 @@ def project(layer: keras.layers.Layer, x: Tensor, input_axes: int = 1) -> Tensor
         return ops.cast(layer(x), x.dtype)
     kernel, bias = layer.kernel, layer.bias
     inner, outer = tuple(kernel.shape[:input_axes]), tuple(kernel.shape[input_axes:])
-    kernel, bias = (v if v is None else ops.cast(v, x.dtype) for v in (kernel, bias))
+    kernel, bias = (v if v is None else backend.cast(v, x) for v in (kernel, bias))
     if len(inner) + len(outer) > 2:
-        kernel = ops.reshape(kernel, (math.prod(inner), math.prod(outer)))
+        kernel = backend.reshape(kernel, (math.prod(inner), math.prod(outer)))
     if len(inner) > 1:
-        x = ops.reshape(x, (*ops.shape(x)[:2], math.prod(inner)))
+        x = backend.reshape(x, (*backend.shape(x)[:2], math.prod(inner)))
     if len(outer) == 1:
         return backend.activate(layer.activation, backend.linear(x, kernel, bias))
-    y = backend.linear(x, kernel, bias if bias is None else ops.reshape(bias, (-1,)))
-    return ops.reshape(y, (*ops.shape(x)[:2], *outer))
+    y = backend.linear(x, kernel, bias if bias is None else backend.reshape(bias, (-1,)))
+    return backend.reshape(y, (*backend.shape(x)[:2], *outer))
 
 
 @register

@@ -43,7 +43,7 @@ class TokenEmbedding(CompositeLayer):
         if not is_plain(table):
             return table(x, reverse=True)
         kernel = ops.transpose(table.embeddings) if table.tie_weights else table.reverse_embeddings
-        return backend.linear(x, ops.cast(kernel, x.dtype))
+        return backend.linear(x, backend.cast(kernel, x))
 
     def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
         return self.table.compute_output_spec(inputs, reverse)

@@ -24,7 +24,8 @@ class Recipe:
         intermediate_dim: Width of the feed-forward networks.
         dropout: Dropout rate. Attention weights have none.
         position: The position scheme.
-        learning_rate: Adam's peak rate.
+        learning_rate: The peak rate.
+        weight_decay: Each step shrinks kernels and tables by this times the rate.
         label_smoothing: Share of probability spread over the vocabulary.
         batch_tokens: Size of a batch.
         max_tokens: Pairs with a longer side are skipped and counted.
@@ -42,6 +43,7 @@ class Recipe:
     dropout: float = 0.1
     position: str | None = "sine"
     learning_rate: float = 0.005
+    weight_decay: float = 0.1
     label_smoothing: float = 0.1
     batch_tokens: int = 2048
     max_tokens: int = 256
@@ -53,6 +55,7 @@ class Recipe:
             arguments.positive("minutes", self.minutes)
         arguments.optional_integer("steps", self.steps)
         arguments.positive("learning_rate", self.learning_rate)
+        arguments.rate("weight_decay", self.weight_decay)
         arguments.rate("label_smoothing", self.label_smoothing)
         arguments.integer("batch_tokens", self.batch_tokens)
         arguments.integer("max_tokens", self.max_tokens, 1, MAX_LINE_TOKENS - 1)
@@ -65,7 +68,10 @@ class Recipe:
         return None if minutes is None else 60 * minutes
 
     def optimizer(self, model: keras.Model) -> keras.optimizers.Optimizer:
-        return BlockMuon(0.0, adam_beta_2=0.98, epsilon=1e-8)
+        decay = {"weight_decay": self.weight_decay, "adam_weight_decay": self.weight_decay}
+        optimizer = BlockMuon(0.0, adam_beta_2=0.98, epsilon=1e-8, **decay)
+        optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+        return optimizer
 
     def model(self, vocabulary_size: int) -> Seq2SeqTransformer:
         return Seq2SeqTransformer(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from keras_pe import arguments
 from keras_pe.models import Seq2SeqTransformer
@@ -104,20 +104,28 @@ class Translator:
         )
 
     def _translate_chunk(self, sources: list[list[int]], first: int, num_beams: int) -> list[str]:
-        outputs = [""] * len(sources)
-        # Longest first, so that each batch holds sentences of nearly one length.
-        waiting = sorted(
-            (i for i, ids in enumerate(sources) if ids), key=lambda i: -len(sources[i])
-        )
-        while waiting:
-            rows = max(_BATCH_TOKENS >> max(len(sources[waiting[0]]) - 1, 31).bit_length(), 1)
-            batch, waiting = waiting[:rows], waiting[rows:]
-            limits = [self._output_limit(len(sources[i])) for i in batch]
-            tokens = self.model.generate([sources[i] for i in batch], limits, num_beams)
-            for i, row, text in zip(batch, tokens, self.tokenizer.decode(tokens), strict=True):
-                outputs[i] = text
-                self._warn(first + i, len(sources[i]), END_ID in row)
-        return outputs
+        tokens: dict[int, Any] = {}
+        # Each step reads a cache as long as the limit, so a tight one is tried first.
+        for limit in (self._likely_limit, self._output_limit):
+            waiting = [
+                i for i, ids in enumerate(sources) if ids and END_ID not in tokens.get(i, ())
+            ]
+            # Longest first, so that each batch holds sentences of nearly one length.
+            waiting.sort(key=lambda i: -len(sources[i]))
+            while waiting:
+                rows = max(_BATCH_TOKENS // max(_width(len(sources[waiting[0]])), 32), 1)
+                batch, waiting = waiting[:rows], waiting[rows:]
+                limits = [limit(len(sources[i])) for i in batch]
+                found = self.model.generate(
+                    [sources[i] for i in batch], limits, num_beams, early_stopping=True
+                )
+                tokens.update(zip(batch, found, strict=True))
+        for i in sorted(tokens):
+            self._warn(first + i, len(sources[i]), END_ID in tokens[i])
+        return self.tokenizer.decode([tokens.get(i, ()) for i in range(len(sources))])
+
+    def _likely_limit(self, source_tokens: int) -> int:
+        return min(2 * _width(source_tokens), self._output_limit(source_tokens))
 
     def _output_limit(self, source_tokens: int) -> int:
         limit = math.ceil(2 * max(self.length_ratio, 1) * source_tokens) + 16
@@ -133,3 +141,8 @@ class Translator:
         message = f"The translation of line {number} may be incomplete: {cause}."
         # With no registry, Python does not remember each message, so memory stays bounded.
         warnings.warn_explicit(message, TranslationWarning, __file__, 0)
+
+
+def _width(tokens: int) -> int:
+    """The power of two that `generate` pads a source to."""
+    return 1 << max(tokens - 1, 15).bit_length()

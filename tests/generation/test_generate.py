@@ -6,10 +6,10 @@ import pytest
 from keras import ops
 
 import keras_pe as pe
-from keras_pe.generation import requests
+from keras_pe.generation import requests, search
 from keras_pe.generation.loop import Loop
 from tests import reference
-from tests.helpers import BACKEND, SCHEMES, SIZE, close, randomize
+from tests.helpers import BACKEND, SCHEMES, SIZE, array, close, normal, randomize
 
 ROWS = [[5, 6, 7, 8], [9], [3, 4]]
 LEFT, RIGHT = (keras.utils.pad_sequences(ROWS, padding=side) for side in ("pre", "post"))
@@ -219,3 +219,12 @@ def test_bad_requests(prompts, options, message):
 def test_nan_is_an_error_not_a_token():
     with pytest.raises(ValueError, match="not finite"):
         markov({1: {3: 1.0}, 3: {4: np.nan}}).generate([[1]])
+
+
+@pytest.mark.parametrize("size", [1280, 3001])
+def test_grouped_top_k_equals_sorting(size):
+    scores = normal(6, size)
+    scores[0, -3:], scores[1, 70:75], scores[2, 2:] = 9 + normal(3), 9 + normal(5), -np.inf
+    best, ids = map(array, search.top_k(ops.convert_to_tensor(scores), 5))
+    assert best.tolist() == (-np.sort(-scores)[:, :5]).tolist()
+    assert np.take_along_axis(scores, ids, 1).tolist() == best.tolist()
