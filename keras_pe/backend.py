@@ -178,7 +178,10 @@ def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def softmax(x: Tensor) -> Tensor:
     """Softmax over the last axis, without Keras's warning about an axis of size one."""
     if NAME == "jax":
-        return jax.nn.softmax(x)
+        # JAX's own derivative goes through `exp` and the division, and takes twice as long.
+        function = jax.custom_jvp(lambda scores: jax.nn.softmax(scores))
+        function.defjvps(lambda t, y, _: y * (t - (y * t).sum(-1, keepdims=True)))
+        return function(x)
     if NAME == "tensorflow":
         return tf.nn.softmax(x)
     return torch.softmax(x, -1) if NAME == "torch" else ops.softmax(x)
@@ -245,7 +248,8 @@ def random_words(shapes: Sequence[Shape], generator: keras.random.SeedGenerator)
             counter += unsigned(dropout_offset(math.prod(shape)))
         # The key also sets the stride, so that one draw is not another one shifted.
         words.append(mix(counter * (key | unsigned(1)) + key))
-    return words
+    # Without the barrier XLA hashes a word again for each entry that it is broadcast to.
+    return jax.lax.optimization_barrier(words) if NAME == "jax" else words
 
 
 def exceeds(words: Tensor, share: float) -> Tensor:

@@ -140,9 +140,8 @@ def _by_products(
     if visible is not None:
         scores = ops.where(visible, scores, ops.cast(HIDDEN, scores.dtype))
     weights = ops.cast(backend.softmax(note("masked scores", scores)), dtype)
-    kept = weights if noise is None else noise.zero(weights)
-    attended = _seeing_only(visible, _grouped_product(kept, values, "bhqk,bhkd->bhqd"))
-    return attended if noise is None else attended * (1 / (1 - noise.rate)), weights
+    kept = weights if noise is None else noise.apply(weights)
+    return _seeing_only(visible, _grouped_product(kept, values, "bhqk,bhkd->bhqd")), weights
 
 
 def _seeing_only(visible: Tensor | None, x: Tensor) -> Tensor:

@@ -33,7 +33,5 @@ class Noise(NamedTuple):
 
     def apply(self, x: Tensor) -> Tensor:
         """Zeroes a share `rate` of `x` and scales up the rest."""
-        return self.zero(x) * (1 / (1 - self.rate))
-
-    def zero(self, x: Tensor) -> Tensor:
-        return backend.keep(backend.exceeds(self.rows ^ self.columns, self.rate), x)
+        kept = backend.cast(backend.exceeds(self.rows ^ self.columns, self.rate), x)
+        return x * (kept * (1 / (1 - self.rate)))

@@ -40,7 +40,7 @@ class Recipe:
     num_heads: int = 4
     hidden_dim: int = 128
     intermediate_dim: int = 256
-    dropout: float = 0.1
+    dropout: float = 0.2
     position: str | None = "sine"
     learning_rate: float = 0.005
     weight_decay: float = 0.1
