@@ -88,7 +88,9 @@ class Generator:
         loop = self.loop(**options)
         wanted = loop.options.num_return_sequences
         copies, best = (wanted or 1, 1) if loop.options.samples else (1, wanted or 1)
-        run, outputs, scores = self._compiled(loop, "run"), [], []
+        run = self._compiled(loop, "run")
+        outputs: list[np.ndarray] = []
+        scores: list[float] = []
         for rows, request in self._requests(loop, prompts, sources, max_new_tokens, seed, copies):
             part, part_scores, failed = (backend.to_numpy(x)[:rows] for x in run(request))
             _check_finite(failed)

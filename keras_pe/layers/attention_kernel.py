@@ -48,7 +48,7 @@ def attend(
 
 def _block_size(queries: Tensor, keys: Tensor) -> int | None:
     """How many queries to take at a time. None is all, as it must be for an unknown length."""
-    batch, heads, length, count = (*queries.shape[:3], keys.shape[2])
+    (batch, heads, length, _), count = queries.shape, keys.shape[2]
     if not backend.is_static(length, count) or length <= MIN_BLOCK_QUERIES:
         return None
     scores = (batch if isinstance(batch, int) else 8) * heads * length * count

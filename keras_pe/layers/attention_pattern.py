@@ -60,8 +60,13 @@ class Pattern:
                 x = x if x is None or x.shape[axis] == 1 else backend.take(x, indices, axis=axis)
             return x
 
-        tokens = {"queries": self.queries.select(queries), "keys": self.keys.select(keys)}
-        return replace(self, **tokens, allowed=part(self.allowed), bias=part(self.bias))
+        return replace(
+            self,
+            queries=self.queries.select(queries),
+            keys=self.keys.select(keys),
+            allowed=part(self.allowed),
+            bias=part(self.bias),
+        )
 
     def visible(self) -> Tensor | None:
         """Booleans `(batch or 1, heads or 1, queries or 1, keys)`, or None if all is visible."""

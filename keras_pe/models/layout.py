@@ -7,7 +7,7 @@ import keras
 from keras_pe import arguments
 
 #: The axes of each weight, with 1 for the one to split, under the argument that sizes that one.
-_SPLITS = {
+_SPLITS: dict[str, dict[str, tuple[int, ...]]] = {
     "num_heads": {
         "query/kernel": (0, 1, 0),
         "query/bias": (1, 0),

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_pe import arguments, backend, distribution
-from keras_pe.backend import Tensor
+from keras_pe import arguments, backend
+from keras_pe.backend import Tensor, distribution
 from keras_pe.layers import quantization
 from keras_pe.layers.base import check_dense
 from keras_pe.layers.masks import read_mask

@@ -13,14 +13,13 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-# `backend` imports this module.
-Tensor: TypeAlias = Any
-Method: TypeAlias = Callable[..., Any]
-_BACKEND = keras.backend.backend()
+from keras_pe.backend.tensors import NAME, Tensor
 
-if _BACKEND == "jax":
+Method: TypeAlias = Callable[..., Any]
+
+if NAME == "jax":
     import jax
-elif _BACKEND == "tensorflow":
+elif NAME == "tensorflow":
     import tensorflow as tf
 
 #: While Keras hands out whole batches: the distribution that has yet to split them.
@@ -35,7 +34,7 @@ def any_batch_size(method: Method) -> Method:
     Keras would fail to split such a batch. So every device is handed the whole batch of ids, which
     is small, and the model splits it in `on_split_batch`.
     """
-    if _BACKEND != "jax":
+    if NAME != "jax":
         return method
 
     @wraps(method)
@@ -55,7 +54,7 @@ def any_batch_size(method: Method) -> Method:
 
 def on_split_batch(forward: Method, inputs: dict[str, Tensor]) -> Tensor:
     """`forward(inputs)`, with rows spread over the devices if `any_batch_size` left that undone."""
-    current, first = _UNAPPLIED.get() if _BACKEND == "jax" else None, next(iter(inputs.values()))
+    current, first = _UNAPPLIED.get() if NAME == "jax" else None, next(iter(inputs.values()))
     if current is None or not isinstance(first, jax.core.Tracer):
         return forward(inputs)
     mesh, rows = current.device_mesh, first.shape[0]
@@ -71,7 +70,7 @@ def on_split_batch(forward: Method, inputs: dict[str, Tensor]) -> Tensor:
 
 def numbering_rows(train_step: Method) -> Method:
     """Tells `dropout_offset` where a TensorFlow replica's rows stand in the whole batch."""
-    if _BACKEND != "tensorflow":
+    if NAME != "tensorflow":
         return train_step
 
     @wraps(train_step)
@@ -128,7 +127,7 @@ def replicas() -> int:
 
 def _replica() -> Any:
     """TensorFlow's context of the running replica, if it is one of several."""
-    context = tf.distribute.get_replica_context() if _BACKEND == "tensorflow" else None
+    context = tf.distribute.get_replica_context() if NAME == "tensorflow" else None
     return context if context is not None and context.num_replicas_in_sync > 1 else None
 
 
