@@ -46,9 +46,9 @@ def train(model: keras.Model, ids: np.ndarray, steps: int) -> None:
     starts = np.random.default_rng(0).integers(len(ids) - CONTEXT, size=steps * BATCH)
     windows = ids[starts[:, None] + np.arange(CONTEXT + 1)]
     rate = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - 100, warmup_target=3e-3, warmup_steps=100
+        0.0, steps - 100, warmup_target=5e-3, warmup_steps=100
     )
-    model.compile(keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99))
+    model.compile(pe.training.BlockMuon(rate, adam_beta_2=0.99, weight_decay=0.1))
     model.fit(windows[:, :-1], windows[:, 1:], BATCH, shuffle=False, verbose=0)
 
 

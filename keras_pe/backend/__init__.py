@@ -1,4 +1,4 @@
-"""Everything that differs between TensorFlow, JAX and PyTorch."""
+"""What differs between TensorFlow, JAX and PyTorch in layers, models and generation."""
 
 from keras_pe.backend.operations import (
     activate,

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_pe.backend.tensors import NAME, Tensor
+from keras_pe.backend.tensors import NAME, Tensor, is_float
 
 if NAME == "jax":
     import jax
@@ -25,17 +26,25 @@ def map_recomputed(
     """Stacks `function(*row, *shared)` for each row of `stacked`, one row at a time.
 
     The backward pass computes each row again, so nothing is stored per row. Gradients reach the
-    first tensor of `stacked`, whose shape the result has, `shared` and `variables`.
+    first tensor of `stacked`, whose shape the result has, the floats in `shared`, and `variables`.
     """
-    if NAME == "jax":
-        return jax.lax.map(jax.checkpoint(lambda row: function(*row, *shared)), tuple(stacked))
     if NAME == "tensorflow":
         return _map_in_tensorflow(function, stacked, shared, variables)
-    from torch.utils.checkpoint import checkpoint
+    values = [variable.value for variable in variables]
 
-    if torch.is_grad_enabled():
-        function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
-    return torch.stack([function(*row, *shared) for row in zip(*stacked, strict=True)])
+    def apply(*row: Tensor) -> Tensor:
+        # On torch the second run comes after the caller's own scope has ended.
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(*row, *shared)
+
+    if NAME == "jax" and any(isinstance(x, jax.core.Tracer) for x in (*stacked, *shared, *values)):
+        return jax.lax.map(jax.checkpoint(lambda row: apply(*row)), tuple(stacked))
+    run: Callable[..., Tensor] = apply
+    if NAME == "torch" and torch.is_grad_enabled():
+        from torch.utils.checkpoint import checkpoint
+
+        run = partial(checkpoint, apply, use_reentrant=False, preserve_rng_state=False)
+    return ops.stack([run(*row) for row in zip(*stacked, strict=True)])
 
 
 def _map_in_tensorflow(
@@ -46,11 +55,14 @@ def _map_in_tensorflow(
 ) -> Tensor:
     # A loop's own gradient stores every iteration, so the backward pass is a second loop.
     first, others = stacked[0], stacked[1:]
-    count, split = first.shape[0], len(shared)
+    floats = [i for i, x in enumerate(shared) if x is not None and is_float(x)]
+    count, split = first.shape[0], len(floats)
 
     def apply(index: Tensor, row: Tensor, common: Sequence[Tensor]) -> Tensor:
+        watched = dict(zip(floats, common, strict=False))
+        rest = [watched.get(i, x) for i, x in enumerate(shared)]
         with keras.StatelessScope(list(zip(variables, common[split:], strict=True))):
-            return function(row, *(x[index] for x in others), *common[:split])
+            return function(row, *(x[index] for x in others), *rest)
 
     def repeat(body: Callable[..., Any], *state: Any) -> Any:
         def step(index: Tensor, rows: Tensor, *rest: Tensor) -> Any:
@@ -81,4 +93,5 @@ def _map_in_tensorflow(
         fixed = [tf.stop_gradient(x) for x in (first, *common)]
         return repeat(lambda i: [apply(i, fixed[0][i], fixed[1:])])[0], backward
 
-    return mapped(first, *shared, *(tf.convert_to_tensor(v.value) for v in variables))
+    values = [tf.convert_to_tensor(variable.value) for variable in variables]
+    return mapped(first, *(shared[i] for i in floats), *values)

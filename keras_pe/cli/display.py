@@ -5,7 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -15,7 +15,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up on each use: a running progress bar swaps the stream to print above itself.
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        with suppress(BrokenPipeError):  # Ctrl-C also ends `tee`, and the model is yet to be saved.
+            print(record.getMessage(), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -44,8 +44,8 @@ def add_arguments(train: argparse.ArgumentParser) -> None:
     long_runs.add_argument(
         "--resume",
         choices=("same", "adjust", "never"),
-        help="go on from a checkpoint of the same run (default); also with new minutes, steps, "
-        "learning rate or label smoothing; or discard it",
+        help="go on from a checkpoint of the same run (default); also with new minutes, steps "
+        "or learning rate; or start afresh",
     )
     long_runs.add_argument(
         "--checkpoint-minutes", type=float, metavar="N", help="the longest gap (default: 5)"

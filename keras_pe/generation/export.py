@@ -19,6 +19,7 @@ def export_generator(
     path: str | os.PathLike[str],
     format: str = "saved_model",
     num_beams: int = 4,
+    early_stopping: bool = False,
 ) -> None:
     """Writes what generation needs, with dynamic batch and length, into the folder `path`.
 
@@ -31,12 +32,13 @@ def export_generator(
         format: `"saved_model"` has the signatures `generate` and `generate_greedy`. `"onnx"` is
             `encoder.onnx` and `decoder_step.onnx`.
         num_beams: The beams of the `generate` signature.
+        early_stopping: As in `generate`.
     """
     arguments.choice("format", format, FORMATS)
     if not hasattr(model, "generator") or (format == "onnx" and not hasattr(model, "encoder")):
         allowed = "a Seq2SeqTransformer" + (" or a CausalLM" if format != "onnx" else "")
         arguments.refuse("model", model, allowed)
-    model.generator.loop(num_beams=num_beams)
+    model.generator.loop(num_beams=num_beams, early_stopping=early_stopping)
     require("export", "tensorflow", *(["tf2onnx"] if format == "onnx" else []))
     if backend.NAME == "tensorflow":
         from keras_pe.generation import tensorflow_export
@@ -45,18 +47,19 @@ def export_generator(
         if format == "onnx":
             tensorflow_export.write_onnx(model, Path(path))
         else:
-            tensorflow_export.write_saved_model(model, Path(path), num_beams)
+            tensorflow_export.write_saved_model(model, Path(path), num_beams, early_stopping)
         return
     program = (
-        "import sys, keras, keras_pe; _, file, path, format, beams = sys.argv; "
+        "import sys, keras, keras_pe; _, file, path, format, beams, early = sys.argv; "
         "model = keras.saving.load_model(file, compile=False); "
-        "keras_pe.generation.export_generator(model, path, format, int(beams))"
+        "keras_pe.generation.export_generator(model, path, format, int(beams), int(early))"
     )
+    search = num_beams, int(early_stopping)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "model.keras")
         model.save(file)
         result = subprocess.run(
-            [sys.executable, "-c", program, file, path, format, str(num_beams)],
+            [sys.executable, "-c", program, file, path, format, *map(str, search)],
             env={**os.environ, "KERAS_BACKEND": "tensorflow"},
             capture_output=True,
             text=True,

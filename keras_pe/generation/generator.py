@@ -29,7 +29,8 @@ class Generator:
             tokens.
         head: Maps the step's output to logits. Default: the step returns logits.
         encode: `encode(source_ids, source_mask)` gives the tuple `context`, usually the encoder's
-            output and the mask. It runs once per sentence. Sources arrive padded on the left.
+            output and the mask, each with the batch as its first axis. It runs once per sentence.
+            Sources arrive padded on the left.
         pad_token_id: The id of padding, or None.
         end_token_id: The default for the option of that name.
         max_length: The most positions that the step can take, if there is a limit.

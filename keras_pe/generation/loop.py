@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
+import numpy as np
 from keras import ops
 
 from keras_pe import arguments, backend
@@ -17,7 +19,10 @@ from keras_pe.generation import constraints
 from keras_pe.generation.options import SearchOptions
 from keras_pe.generation.search import IMPOSSIBLE, Search, beam_step, begin, pick, single_step
 from keras_pe.layers.decoding_cache import DecodingCache, Pair
+from keras_pe.layers.masks import read_mask, with_mask
 from keras_pe.layers.positions import resolve_positions
+
+_WORTH_DROPPING = 0.2  # The share of finished rows that pays for copying the others' caches.
 
 
 class Request(NamedTuple):
@@ -58,6 +63,8 @@ class Loop:
     def run(self, request: Request) -> tuple[Tensor, Tensor, Tensor]:
         """The finished tokens and scores, best first, and which rows failed."""
         fixed, state = self.start(request)
+        if not backend.COMPILES:
+            return self._run_shrinking(request, fixed, state)
         (state,) = ops.while_loop(
             lambda state: ~ops.all(state.search.done),
             lambda state: (self.advance(request, fixed, state),),
@@ -65,14 +72,35 @@ class Loop:
         )
         return *state.search.finished, state.failed
 
+    def _run_shrinking(self, request: Request, fixed: Fixed, state: State) -> Any:
+        """Sets finished rows aside, which only a loop without fixed shapes can do."""
+        rows, order, results = np.arange(len(request.limits)), [], []
+        while len(rows):
+            done = backend.to_numpy(state.search.done)
+            if done.mean() < _WORTH_DROPPING:
+                state = self.advance(request, fixed, state)
+                continue
+            order.append(rows[done])
+            results.append(_rows((*state.search.finished, state.failed), np.flatnonzero(done)))
+            masks = [read_mask(x) if ops.is_tensor(x) else None for x in fixed.context]
+            request, fixed, state, masks = _rows(
+                (request, fixed, state, masks), np.flatnonzero(~done)
+            )
+            carried = zip(fixed.context, masks, strict=True)
+            fixed = fixed._replace(
+                context=tuple(x if mask is None else with_mask(x, mask) for x, mask in carried)
+            )
+            rows = rows[~done]
+        joined = tuple(ops.concatenate(parts) for parts in zip(*results, strict=True))
+        return _rows(joined, np.argsort(np.concatenate(order)))
+
     def start(self, request: Request) -> tuple[Fixed, State]:
         """Reads source and prompt in one pass each, and chooses the first token."""
         beams, real = self.options.num_beams, request.prompt_mask
         context = () if self.encode is None else tuple(self.encode(*request.source))
         positions = resolve_positions(None, padding_mask=real)
         slots = ops.arange(ops.shape(real)[1], dtype="int32")
-        visible = ops.expand_dims(real, 1) & (slots <= ops.expand_dims(slots, 1))
-        cache = DecodingCache(positions, positions, visible, lambda _, new: new)
+        cache = DecodingCache(positions, positions, real, lambda _, new: new)
         hidden = self.step(request.prompt, cache, *context)
         if not cache.own_pairs:
             raise ValueError("`step` must pass its cache to `TransformerDecoder.decode`.")
@@ -103,16 +131,18 @@ class Loop:
         # A row that is done goes on computing, so it must stay within its own positions.
         taken = ops.maximum(ops.minimum(state.step, request.limits - 1), 0)
         position = fixed.prompt_lengths + ops.expand_dims(taken, 1) - 1
+        visible = state.visible | own
         cache = DecodingCache(
             position + ops.zeros_like(state.search.last),
             fixed.key_positions,
-            state.visible | own,
+            visible,
             lambda stored, new: backend.overwrite(stored, first, new, axis=2),
             list(state.pairs),
             list(fixed.source_pairs),
+            None if backend.COMPILES else int(first) + beams,
         )
         logits = self.head(self.step(state.search.last, cache, *fixed.context))
-        state = state._replace(visible=cache.visible, pairs=cache.own_pairs)
+        state = state._replace(visible=visible, pairs=cache.own_pairs)
         return self._choose(request, state, logits)
 
     def _choose(self, request: Request, state: State, logits: Tensor) -> State:
@@ -148,6 +178,16 @@ class Loop:
         total = ops.logsumexp(logits, axis=-1, keepdims=True)
         broken = ~ops.all(ops.isfinite(total), axis=(1, 2))
         return ops.where(barred, IMPOSSIBLE, logits - total), broken
+
+
+def _rows(tensors: Any, indices: np.ndarray) -> Any:
+    """These batch rows of each tensor in a structure."""
+    chosen = ops.convert_to_tensor(indices, "int32")
+
+    def select(x: Any) -> Any:
+        return backend.take(x, chosen, axis=0) if getattr(x, "ndim", 0) else x
+
+    return keras.tree.map_structure(select, tensors)
 
 
 def _extended(cache: Tensor, slots: Any) -> Tensor:

@@ -27,8 +27,8 @@ class SearchOptions:
         no_repeat_ngram_size: No run of this many tokens occurs twice in prompt plus output.
         length_penalty: A score is the sum of log-probabilities divided by the number of new
             tokens, the end token included, to this power.
-        early_stopping: True ends a beam search once `num_beams` hypotheses are finished. False
-            goes on until no live hypothesis can win.
+        early_stopping: True ends a beam search once `num_beams` hypotheses are finished and
+            no live one scores better so far. False goes on until no live hypothesis can win.
         num_return_sequences: Returns this many best hypotheses, or samples, for each row.
         return_scores: Returns the scores too.
     """

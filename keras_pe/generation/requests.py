@@ -62,9 +62,13 @@ def requests(
         yield count, keras.tree.map_structure(ops.convert_to_tensor, request)
 
 
+def power_of_two(size: int, minimum: int) -> int:
+    return max(minimum, 1 << (size - 1).bit_length())
+
+
 def _rounded(size: int, minimum: int = 1) -> int:
     """The next power of two, on backends that compile a graph for each shape."""
-    return max(minimum, 1 << (size - 1).bit_length()) if backend.COMPILES else max(size, 1)
+    return power_of_two(size, minimum) if backend.COMPILES else max(size, 1)
 
 
 def _left_padded(

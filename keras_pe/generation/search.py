@@ -85,7 +85,9 @@ def beam_step(
 
     totals, kept = ops.top_k(ops.where(ends, IMPOSSIBLE, totals), beams)
     if options.early_stopping:
-        settled = scores[:, -1] > IMPOSSIBLE
+        # Or a few early ends would cut short a better hypothesis that is still going.
+        ahead = _penalized(totals[:, 0], step + 1, options) <= scores[:, 0]
+        settled = (scores[:, -1] > IMPOSSIBLE) & ahead
     else:
         # Sums only fall, so a live hypothesis does best at the length that the penalty favours.
         length = limits if options.length_penalty > 0 else step + 2

@@ -15,11 +15,11 @@ from keras_pe.layers.decoding_cache import DecodingCache
 _IDS = tf.TensorSpec((None, None), tf.int32, "token_ids")
 
 
-def write_saved_model(model: keras.Model, path: Path, num_beams: int) -> None:
+def write_saved_model(model: keras.Model, path: Path, num_beams: int, early_stopping: bool) -> None:
     module = tf.Module()
     module.weights = [weight.value for weight in model.weights]
-    module.generate = _generate_function(model, num_beams)
-    module.generate_greedy = _generate_function(model, 1)
+    module.generate = _generate_function(model, num_beams=num_beams, early_stopping=early_stopping)
+    module.generate_greedy = _generate_function(model)
     signatures = {
         "serving_default": module.generate,
         "generate": module.generate,
@@ -28,8 +28,8 @@ def write_saved_model(model: keras.Model, path: Path, num_beams: int) -> None:
     tf.saved_model.save(module, str(path), signatures)
 
 
-def _generate_function(model: keras.Model, num_beams: int) -> Callable[..., Any]:
-    loop, a = model.generator.loop(num_beams=num_beams), model.architecture
+def _generate_function(model: keras.Model, **options: Any) -> Callable[..., Any]:
+    loop, a = model.generator.loop(**options), model.architecture
     filler = (a.end_token_id or 0) if a.pad_token_id is None else a.pad_token_id
     signature = [_IDS, tf.TensorSpec((), tf.int32, "max_new_tokens")]
 

@@ -23,8 +23,8 @@ def plot_encoding(
     Args:
         scheme: A scheme layer, such as `model.encoder.position`, or a scheme's name.
         length: Number of positions. Default: all of a table or grid, else 100.
-        width: Number of channels, or of heads for a score bias. Default: that of the scheme's
-            weights, else 512 for embeddings, 64 for a rotary head, and 8 heads.
+        width: Number of channels, or of heads for a score bias. Default: what the scheme was
+            built for, else 512 for embeddings, 64 for a rotary head, and 8 heads.
         ax: The axes to draw on. Default: those of a new figure.
 
     Example:
@@ -102,6 +102,9 @@ class _View:
         self.is_bias = not scheme.acts_on_embeddings and not scheme.has_hook("transform")
         own_length = scheme.fixed_length or getattr(scheme, "sequence_length", None)
         self.length: int = length or own_length or 100
+        built_for = next(iter((scheme.get_build_config() or {}).values()), None)
+        if width is None and isinstance(built_for, list | tuple):
+            width = built_for[1 if self.is_bias else -1]
         if self.is_bias:
             self.width: int = width or getattr(scheme, "num_heads", None) or 8
             shape: tuple[Any, ...] = (None, self.width, None, None)
@@ -134,9 +137,8 @@ class _View:
     def bias(self, query: int) -> np.ndarray:
         """`(heads, length)`, for a query at that position."""
         keys = self._positions
-        return _floats(self.scheme.score_bias(keys[:, query : query + 1], keys, self.width))[
-            0, :, 0
-        ]
+        bias = self.scheme.score_bias(keys[:, query : query + 1], keys, self.width)
+        return _floats(bias)[0, :, 0]
 
 
 def _floats(x: backend.Tensor) -> np.ndarray:

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from keras_pe.layers.attention_pattern import HIDDEN
+
 _HEADER = ("layer", "step", "shape", "values")
 
 
@@ -103,7 +105,7 @@ def _summary(value: np.ndarray) -> str:
         return f"{value.sum()} of {value.size} true"
     if value.dtype.kind not in "iuf":
         return ""
-    masked = value == np.finfo("float32").min
+    masked = value == HIDDEN
     counts = {"masked": masked, "NaN": np.isnan(value), "infinite": np.isinf(value)}
     parts = [f"{where.sum()} {kind}" for kind, where in counts.items() if where.any()]
     ordinary = value[np.isfinite(value) & ~masked]

@@ -86,7 +86,7 @@ class Attention(BaseLayer):
         note("padding mask", pattern.keys.mask)
         queries = note("queries", project(self.query_dense, inputs))  # (batch, length, heads, dim)
         stored = None if cache is None else cache.read()
-        keys = values = queries
+        keys = values = queries  # Unused, if the cache has them already.
         if stored is None:
             if cache is None and pattern.keys.mask is not None:
                 # A weight of zero would not stop NaN or infinity in the padding.

@@ -1,7 +1,7 @@
 """Scaled dot-product attention on `(batch, heads, length, head_dim)` tensors."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import keras
@@ -26,10 +26,10 @@ def attend(
     keys: Tensor,
     values: Tensor,
     pattern: Pattern,
-    scheme: PositionScheme | None = None,
-    dropout: tuple[float, keras.random.SeedGenerator] | None = None,
-    return_weights: bool = False,
-    note: Callable[[str, Tensor], Tensor] = lambda _, value: value,
+    scheme: PositionScheme | None,
+    dropout: tuple[float, keras.random.SeedGenerator] | None,
+    return_weights: bool,
+    note: Callable[[str, Tensor], Tensor],
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the attended values and, if asked, the weights before dropout.
 
@@ -37,13 +37,83 @@ def attend(
     `scheme` biases the scores. `dropout` is a rate and a seed generator.
     """
     noise = dropout and Noise.draw((*ops.shape(queries)[:3], ops.shape(keys)[2]), *dropout)
+    kernel = _Kernel(pattern, scheme, noise, note)
     if return_weights:
-        attended, weights = _by_products(queries, keys, values, pattern, scheme, noise, note)
+        attended, weights = kernel.by_products(queries, keys, values)
         return attended, note("weights", _seeing_only(pattern.visible(), weights))
     size = _block_size(queries, keys)
-    if size is None or (_fuses(queries, pattern, scheme, noise) and pattern.is_compact):
-        return _whole(queries, keys, values, pattern, scheme, noise), None
-    return _in_blocks(queries, keys, values, pattern, scheme, noise, size), None
+    if size is None or (kernel.fuses(queries) and pattern.is_compact):
+        return kernel.whole(queries, keys, values), None
+    return kernel.in_blocks(queries, keys, values, size), None
+
+
+@dataclass
+class _Kernel:
+    pattern: Pattern
+    scheme: PositionScheme | None
+    noise: Noise | None
+    note: Callable[[str, Tensor], Tensor]
+
+    def fuses(self, queries: Tensor) -> bool:
+        plain = self.scheme is None and self.pattern.bias is None and self.noise is None
+        return plain and backend.has_fused_attention(backend.dtype_of(queries))
+
+    def whole(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not self.fuses(queries):
+            return self.by_products(queries, keys, values)[0]
+        if self.pattern.is_plain:
+            return backend.fused_attention(queries, keys, values, None, self.pattern.causal)
+        visible = self.pattern.visible()
+        return _seeing_only(visible, backend.fused_attention(queries, keys, values, visible, False))
+
+    def by_products(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        pattern, dtype, visible = self.pattern, backend.dtype_of(queries), self.pattern.visible()
+        scores = _grouped_product(queries * int(queries.shape[3]) ** -0.5, keys, "bhqd,bhkd->bhqk")
+        scores = self.note("scores", ops.cast(scores, backend.wide(dtype)))
+        if self.scheme is not None:
+            positions = pattern.queries.positions, pattern.keys.positions
+            bias = self.scheme.score_bias(*positions, int(queries.shape[1]))
+            scores = scores + ops.cast(bias, scores.dtype)
+        if pattern.bias is not None:
+            scores = scores + ops.cast(pattern.bias, scores.dtype)
+        if visible is not None:
+            scores = ops.where(visible, scores, ops.cast(HIDDEN, scores.dtype))
+        weights = ops.cast(backend.softmax(self.note("masked scores", scores)), dtype)
+        kept = weights if self.noise is None else self.noise.apply(weights)
+        return _seeing_only(visible, _grouped_product(kept, values, "bhqk,bhkd->bhqd")), weights
+
+    def in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Tensor:
+        """Attention in linear memory, also in the backward pass."""
+        (_, heads, length, head_dim), pattern = queries.shape, self.pattern
+        count = -(-length // size)
+        # The last block is filled up with copies of the last query.
+        indices = np.minimum(np.arange(count * size, dtype="int32"), length - 1).reshape(-1, size)
+        staged = pattern.causal and pattern.queries is pattern.keys
+        edges = sorted({count * stage // _STAGES for stage in range(_STAGES + 1)})
+        weights = [] if self.scheme is None else list(filter(backend.is_float, self.scheme.weights))
+        outputs = []
+        for first, end in pairwise(edges if staged else (0, count)):
+            rows, seen = ops.convert_to_tensor(indices[first:end]), end * size if staged else None
+            parts = ops.moveaxis(backend.take(queries, rows, axis=2), 2, 0)
+            shared = [keys[:, :, :seen], values[:, :, :seen], pattern.bias]
+            shared += [pattern.queries.positions, pattern.keys.positions]
+            outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, weights))
+        joined = ops.moveaxis(ops.concatenate(outputs, 0), 0, 2)
+        return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length]
+
+    def _block(self, queries: Tensor, rows: Tensor, *shared: Tensor) -> Tensor:
+        # Whatever may need a gradient comes in as an argument.
+        keys, values, bias, query_positions, key_positions = shared
+        seen, noise = keys.shape[2], self.noise
+        pattern = replace(
+            self.pattern,
+            queries=replace(self.pattern.queries, positions=query_positions),
+            keys=replace(self.pattern.keys, positions=key_positions),
+            bias=bias,
+        ).select(rows, backend.indices(seen))
+        if noise is not None:
+            noise = Noise(noise.rate, backend.take(noise.rows, rows, axis=2), noise.columns[:seen])
+        return replace(self, pattern=pattern, noise=noise).whole(queries, keys, values)
 
 
 def _block_size(queries: Tensor, keys: Tensor) -> int | None:
@@ -55,93 +125,6 @@ def _block_size(queries: Tensor, keys: Tensor) -> int | None:
     blocks = -(-scores // (CPU_BLOCK if backend.on_cpu(queries) else ACCELERATOR_BLOCK))
     blocks = min(blocks, length // MIN_BLOCK_QUERIES)
     return -(-length // blocks) if blocks > 1 else None
-
-
-def _in_blocks(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    scheme: PositionScheme | None,
-    noise: Noise | None,
-    size: int,
-) -> Tensor:
-    """Attention in linear memory, also in the backward pass."""
-    length, count = queries.shape[2], -(-queries.shape[2] // size)
-    # The last block is filled up with copies of the last query.
-    indices = np.minimum(np.arange(count * size, dtype="int32"), length - 1).reshape(count, size)
-
-    def block(
-        part: Tensor, rows: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        seen = keys.shape[2]
-        own = replace(pattern, bias=bias).select(rows, backend.indices(seen))
-        words = noise and Noise(
-            noise.rate, backend.take(noise.rows, rows, axis=2), noise.columns[:seen]
-        )
-        return _whole(part, keys, values, own, scheme, words)
-
-    staged = pattern.causal and pattern.queries is pattern.keys
-    edges = sorted({count * stage // _STAGES for stage in range(_STAGES + 1)})
-    outputs = []
-    for first, end in pairwise(edges if staged else (0, count)):
-        rows, seen = ops.convert_to_tensor(indices[first:end]), end * size if staged else None
-        parts = ops.moveaxis(backend.take(queries, rows, axis=2), 2, 0)
-        shared = [keys[:, :, :seen], values[:, :, :seen]]
-        shared += [] if pattern.bias is None else [pattern.bias]
-        weights = [] if scheme is None else scheme.trainable_weights
-        outputs.append(backend.map_recomputed(block, (parts, rows), shared, weights))
-    joined = ops.moveaxis(ops.concatenate(outputs, 0), 0, 2)
-    return ops.reshape(joined, (-1, queries.shape[1], count * size, queries.shape[3]))[
-        :, :, :length
-    ]
-
-
-def _fuses(
-    queries: Tensor, pattern: Pattern, scheme: PositionScheme | None, noise: Noise | None
-) -> bool:
-    plain = scheme is None and pattern.bias is None and noise is None
-    return plain and backend.has_fused_attention(backend.dtype_of(queries))
-
-
-def _whole(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    scheme: PositionScheme | None,
-    noise: Noise | None,
-) -> Tensor:
-    if not _fuses(queries, pattern, scheme, noise):
-        return _by_products(queries, keys, values, pattern, scheme, noise)[0]
-    if pattern.is_plain:
-        return backend.fused_attention(queries, keys, values, None, pattern.causal)
-    visible = pattern.visible()
-    return _seeing_only(visible, backend.fused_attention(queries, keys, values, visible, False))
-
-
-def _by_products(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pattern: Pattern,
-    scheme: PositionScheme | None,
-    noise: Noise | None,
-    note: Callable[[str, Tensor], Tensor] = lambda _, value: value,
-) -> tuple[Tensor, Tensor]:
-    dtype, heads, head_dim = backend.dtype_of(queries), int(queries.shape[1]), int(queries.shape[3])
-    scores = _grouped_product(queries * head_dim**-0.5, keys, "bhqd,bhkd->bhqk")
-    scores, visible = note("scores", ops.cast(scores, backend.wide(dtype))), pattern.visible()
-    if scheme is not None:
-        bias = scheme.score_bias(pattern.queries.positions, pattern.keys.positions, heads)
-        scores = scores + ops.cast(bias, scores.dtype)
-    if pattern.bias is not None:
-        scores = scores + ops.cast(pattern.bias, scores.dtype)
-    if visible is not None:
-        scores = ops.where(visible, scores, ops.cast(HIDDEN, scores.dtype))
-    weights = ops.cast(backend.softmax(note("masked scores", scores)), dtype)
-    kept = weights if noise is None else noise.apply(weights)
-    return _seeing_only(visible, _grouped_product(kept, values, "bhqk,bhkd->bhqd")), weights
 
 
 def _seeing_only(visible: Tensor | None, x: Tensor) -> Tensor:

@@ -40,6 +40,10 @@ class PositionScheme(BaseLayer):
     #: Set by schemes over a fixed layout, such as a grid, where masked tokens keep their place.
     fixed_length: int | None = None
 
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """As in Keras, but the weight is read in float32 under mixed precision too."""
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
     def encode(self, positions: Tensor, width: int) -> Tensor:
         """Vectors to add to the embeddings, `(batch or 1, length, width)`."""
         raise NotImplementedError(f"{type(self).__name__} acts inside attention only.")

@@ -183,7 +183,10 @@ class TransformerDecoder(TransformerBlock):
             allowed = None if padding is None else ops.expand_dims(ops.cast(padding, "bool"), 1)
             pattern = Pattern(Tokens(), Tokens(), allowed=allowed)
             source = ops.cast(encoder_sequence, x.dtype)
-            x, _ = self._attend_to_source(x, source, pattern, cache.source(), False, False)
+            entry = cache.source()
+            if allowed is not None and entry.read() is None:
+                source = backend.keep(ops.swapaxes(allowed, 1, 2), source)
+            x, _ = self._attend_to_source(x, source, pattern, entry, False, False)
         return self._feed_forward(x, False)
 
     def _attend_to_source(

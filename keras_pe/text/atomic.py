@@ -13,7 +13,7 @@ def new_folder(
     path: str | os.PathLike[str],
     overwrite: bool = False,
     *,
-    marker: str,
+    marker: str | None,
     outdated: Collection[str] = (),
     within: Path | None = None,
 ) -> Iterator[Path]:
@@ -27,7 +27,7 @@ def new_folder(
         overwrite: Whether to replace a folder that is not empty. Its files that the new folder
             lacks are carried over.
         marker: The name of a file that every folder of this kind holds. A folder without it is
-            never replaced.
+            never replaced. None joins the new files to whatever is there.
         outdated: Names that belong to the previous result, and so are not carried over.
         within: Another place for the staging folder, on the same file system.
 
@@ -51,7 +51,7 @@ def new_folder(
     old = _sibling(target, "old")
     try:
         _sync(*staging.rglob("*"), staging)
-        if _occupant(target) not in (None, occupant):
+        if _occupant(target) not in (None, occupant) and _clashes(staging, target):
             raise FileExistsError("something else was put there meanwhile")
         _swap(staging, target, old)
     except OSError as error:
@@ -79,7 +79,7 @@ def unwritable(target: Path, error: OSError) -> OSError:
     )
 
 
-def check_place(target: Path, overwrite: bool, marker: str) -> None:
+def check_place(target: Path, overwrite: bool, marker: str | None) -> None:
     """Raise an `OSError` unless `new_folder` may put a folder at the real path `target`."""
     if not os.path.lexists(target):
         return
@@ -93,7 +93,7 @@ def check_place(target: Path, overwrite: bool, marker: str) -> None:
         )
     if not os.access(target, os.R_OK | os.W_OK | os.X_OK):
         raise PermissionError(f"{target} is not writable. Change its mode or choose another name.")
-    if not any(target.iterdir()):
+    if marker is None or not any(target.iterdir()):
         return
     if not (target / marker).is_file():
         raise FileExistsError(
@@ -112,6 +112,11 @@ def _occupant(target: Path) -> int | None:
     if not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir())):
         return None
     return target.lstat().st_ino
+
+
+def _clashes(staging: Path, target: Path) -> bool:
+    """Whether anything at `target` would be lost, rather than carried over."""
+    return not target.is_dir() or bool(set(os.listdir(staging)) & set(os.listdir(target)))
 
 
 def _sibling(target: Path, label: str) -> Path:

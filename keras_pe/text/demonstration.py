@@ -41,7 +41,9 @@ def demo(
     seen, unseen = demo_pairs()
     with new_folder(out, overwrite, marker=folder.MANIFEST) as staging:
         data = prepare(seen, None, RECIPE)
-        translator, _ = train_prepared(data, RECIPE, on_progress, time.monotonic())
+        translator, stopped = train_prepared(data, RECIPE, on_progress, time.monotonic())
+        if stopped:
+            raise stopped
         translator.write(staging)
     sources = [source for source, _ in unseen]
     outputs = Translator.load(out).translate(sources)

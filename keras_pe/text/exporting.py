@@ -29,6 +29,6 @@ def export(
     """Writes the folder `out`: what `export_generator` writes, and the tokenizer beside it."""
     with new_folder(out, overwrite, marker=_MARKER, outdated=_ARTIFACTS) as staging:
         translator = Translator.load(model_folder)
-        export_generator(translator.model, staging, format, num_beams)
+        export_generator(translator.model, staging, format, num_beams, early_stopping=True)
         translator.tokenizer.save(staging / folder.TOKENIZER)
         (staging / _MARKER).write_text(json.dumps({"format": format}) + "\n", encoding="utf-8")

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.text.corpus import FilePath, stream_pairs
 from keras_pe.text.preparation import OnPreparation, Prepared, log_preparation, prepare
 from keras_pe.text.recipe import Recipe
@@ -25,7 +25,8 @@ from keras_pe.training.loss import TokenCrossEntropy
 
 logger = logging.getLogger("keras_pe")
 #: What `resume="adjust"` lets a run change: neither the variables nor the batches depend on it.
-_ADJUSTABLE = ("minutes", "steps", "learning_rate", "label_smoothing")
+_ADJUSTABLE = ("minutes", "steps", "learning_rate")
+_UNSCALED = ("float32", "bfloat16", "mixed_bfloat16")
 
 
 def log_validation(progress: Progress) -> None:
@@ -69,13 +70,17 @@ def train(
         on_preparation: Called before training with a stage, the pairs done and their total or None.
         callbacks: Keras callbacks. Their epoch is a tenth of the run, ending in a validation.
         resume: `"same"` goes on from a checkpoint of the same corpus and recipe, and refuses any
-            other. `"adjust"` also allows new `minutes`, `steps`, `learning_rate` and
-            `label_smoothing`. `"never"` discards the checkpoint.
+            other. `"adjust"` also allows new `minutes`, `steps` and `learning_rate`.
+            `"never"` starts afresh, and replaces the checkpoint with its own first one.
         checkpoint_minutes: The longest time between checkpoints. Each validation writes one too.
         coordinator: For several processes, the `HOST:PORT` of process 0, which writes the files.
         processes: How many processes there are.
         process_id: The number of this one, from 0.
         **recipe: Fields of `Recipe`, such as `minutes`.
+
+    Raises:
+        KeyboardInterrupt: After Ctrl-C, once the checkpoint and the folder are written.
+        ValueError: In the same way if the loss turns NaN, and for bad input.
     """
     settings, started = Recipe(**recipe), time.monotonic()
     files = [validation] if isinstance(validation, str | os.PathLike) else validation
@@ -96,19 +101,29 @@ def train(
         identity = {field.name: getattr(settings, field.name) for field in fields(settings)}
         identity.update(corpus=data.digest, backend=keras.backend.backend())
         checkpoint = Checkpoint(
-            workspace.path / CHECKPOINT, identity, interval, _ADJUSTABLE * may_differ, devices
+            workspace.path / CHECKPOINT,
+            identity,
+            interval,
+            _ADJUSTABLE * may_differ,
+            devices,
+            resumes=resume != "never",
         )
         checkpoint.check_processes()
         translator, stopped = train_prepared(
             data, settings, on_progress, started, callbacks, checkpoint, devices
         )
+        if stopped and checkpoint.path.exists():
+            logger.warning(
+                f"The same command resumes from the checkpoint in {workspace.path}. To go on with "
+                'another learning rate or budget, add resume="adjust" (--resume adjust).'
+            )
         if devices.process == 0:
+            if stopped and workspace.holds_other_model():
+                logger.warning(f"{out} is left as it was until the run finishes.")
+                raise stopped
             workspace.deliver(translator, finished=not stopped)
-    if stopped and checkpoint.path.exists():
-        logger.warning(
-            f"The same command resumes from the checkpoint in {workspace.path}. To go on with "
-            'another learning rate or budget, add resume="adjust" (--resume adjust).'
-        )
+    if stopped:
+        raise stopped
     return translator
 
 
@@ -120,9 +135,12 @@ def train_prepared(
     callbacks: Sequence[keras.callbacks.Callback] = (),
     checkpoint: Checkpoint | None = None,
     devices: Devices | None = None,
-) -> tuple[Translator, str | None]:
+) -> tuple[Translator, BaseException | None]:
     """Returns the translator, and why training was broken off if it was."""
     devices, size = devices or Devices(), data.tokenizer.vocabulary_size
+    if backend.NAME == "tensorflow" and devices.count > 1:
+        # Keras's loss scaling looks for an overflow on the first replica only.
+        arguments.choice("precision on several TensorFlow devices", recipe.precision, _UNSCALED)
     batches = PairBatches(data.pairs, recipe.batch_tokens, devices)
     checks = PairBatches(data.held_out, recipe.batch_tokens, devices)
     steps = recipe.steps or max(100 * batches.target_tokens // recipe.batch_tokens, 1000)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from keras_pe import arguments
+from keras_pe.generation.requests import power_of_two
 from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text import folder
 from keras_pe.text.atomic import new_folder
@@ -88,7 +89,7 @@ class Translator:
         """The ids of `line`, and those of its translation, with the end token if it came."""
         if not isinstance(line, str) or not (source := self._encode(1, line)):
             arguments.refuse("line", line, "a sentence")
-        [target] = self.model.generate([source], self._output_limit(len(source)), num_beams)
+        [target] = self._search([source], num_beams)
         return source, [int(i) for i in target if i != PAD_ID]
 
     def _encode(self, number: int, line: str) -> list[int]:
@@ -104,28 +105,34 @@ class Translator:
         )
 
     def _translate_chunk(self, sources: list[list[int]], first: int, num_beams: int) -> list[str]:
-        tokens: dict[int, Any] = {}
+        targets = self._search(sources, num_beams)
+        for number, (source, target) in enumerate(zip(sources, targets, strict=True), first):
+            if source:
+                self._warn(number, len(source), END_ID in target)
+        return self.tokenizer.decode(targets)
+
+    def _search(self, sources: list[list[int]], num_beams: int) -> list[Any]:
+        targets: list[Any] = [()] * len(sources)
+        tried = [0] * len(sources)
         # Each step reads a cache as long as the limit, so a tight one is tried first.
         for limit in (self._likely_limit, self._output_limit):
-            waiting = [
-                i for i, ids in enumerate(sources) if ids and END_ID not in tokens.get(i, ())
-            ]
+            limits = [limit(len(ids)) if ids else 0 for ids in sources]
+            waiting = [i for i, n in enumerate(limits) if n > tried[i] and END_ID not in targets[i]]
             # Longest first, so that each batch holds sentences of nearly one length.
             waiting.sort(key=lambda i: -len(sources[i]))
             while waiting:
-                rows = max(_BATCH_TOKENS // max(_width(len(sources[waiting[0]])), 32), 1)
+                rows = max(_BATCH_TOKENS // power_of_two(len(sources[waiting[0]]), 32), 1)
                 batch, waiting = waiting[:rows], waiting[rows:]
-                limits = [limit(len(sources[i])) for i in batch]
-                found = self.model.generate(
-                    [sources[i] for i in batch], limits, num_beams, early_stopping=True
-                )
-                tokens.update(zip(batch, found, strict=True))
-        for i in sorted(tokens):
-            self._warn(first + i, len(sources[i]), END_ID in tokens[i])
-        return self.tokenizer.decode([tokens.get(i, ()) for i in range(len(sources))])
+                ids, counts = [sources[i] for i in batch], [limits[i] for i in batch]
+                found = self.model.generate(ids, counts, num_beams, early_stopping=True)
+                for i, row in zip(batch, found, strict=True):
+                    targets[i] = row
+            tried = limits
+        return targets
 
     def _likely_limit(self, source_tokens: int) -> int:
-        return min(2 * _width(source_tokens), self._output_limit(source_tokens))
+        likely = power_of_two(math.ceil(1.75 * max(self.length_ratio, 1) * source_tokens), 32)
+        return min(likely, self._output_limit(source_tokens))
 
     def _output_limit(self, source_tokens: int) -> int:
         limit = math.ceil(2 * max(self.length_ratio, 1) * source_tokens) + 16
@@ -141,8 +148,3 @@ class Translator:
         message = f"The translation of line {number} may be incomplete: {cause}."
         # With no registry, Python does not remember each message, so memory stays bounded.
         warnings.warn_explicit(message, TranslationWarning, __file__, 0)
-
-
-def _width(tokens: int) -> int:
-    """The power of two that `generate` pads a source to."""
-    return 1 << max(tokens - 1, 15).bit_length()

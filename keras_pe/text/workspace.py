@@ -30,14 +30,18 @@ class Workspace:
     @contextlib.contextmanager
     def claim(self, overwrite: bool, restart: bool) -> Iterator[None]:
         """Checks the place and locks it. What `deliver` got moves to `out` when the block ends."""
-        overwrite = overwrite or self._holds_interim_model()
-        check_place(self._out, overwrite, folder.MANIFEST)
+        overwrite = overwrite or (not restart and self._holds_interim_model())
+        # A killed run's callbacks may have left files there, such as logs.
+        ours = (folder.MANIFEST, folder.MODEL, folder.TOKENIZER)
+        shared = (self.path / CHECKPOINT).exists() and not any(
+            os.path.lexists(self._out / name) for name in ours
+        )
+        marker = None if shared else folder.MANIFEST
+        check_place(self._out, overwrite, marker)
         with self._locked():
             shutil.rmtree(self._stage, ignore_errors=True)  # A killed run leaves it.
-            if restart:
-                self._discard(CHECKPOINT)
             with new_folder(
-                self._out, overwrite, marker=folder.MANIFEST, within=self._stage
+                self._out, overwrite, marker=marker, within=self._stage
             ) as self._staging:
                 yield
             if self._finished:
@@ -51,6 +55,10 @@ class Workspace:
         if not finished:
             with self._interim.open("a") as record:
                 print(_digest(self._staging), file=record)
+
+    def holds_other_model(self) -> bool:
+        """Whether `out` holds a model that the result of an unfinished run must not replace."""
+        return (self._out / folder.MANIFEST).exists() and not self._holds_interim_model()
 
     def _holds_interim_model(self) -> bool:
         try:

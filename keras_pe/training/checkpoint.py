@@ -52,6 +52,7 @@ class Checkpoint:
         identity: JSON values that define the run. A checkpoint with others is refused.
         seconds: The longest time between two saves.
         may_differ: Keys of `identity` that need not match.
+        resumes: False ignores the file until it is replaced.
     """
 
     path: Path
@@ -59,6 +60,7 @@ class Checkpoint:
     seconds: float = 300.0
     may_differ: Collection[str] = ()
     devices: Devices = field(default_factory=Devices)
+    resumes: bool = True
 
     def check_processes(self) -> None:
         """Fails unless all processes were started for the same run."""
@@ -75,7 +77,7 @@ class Checkpoint:
     def load(self, shapes: list[tuple[int, ...]]) -> Snapshot | None:
         """The last snapshot, if there is one. Its `values` must have `shapes`."""
         with self.devices.together():
-            found = self.devices.process == 0 and self.path.exists()
+            found = self.resumes and self.devices.process == 0 and self.path.exists()
             data = self.path.read_bytes() if found else b""
         found, data = self.devices.gather(np.array(found))[0], self.devices.share(data)
         if not found:

@@ -24,7 +24,6 @@ _OWN_JOBS = {
     keras.callbacks.LearningRateScheduler: "sets the learning rate",
     keras.callbacks.ReduceLROnPlateau: "sets the learning rate",
     keras.callbacks.BackupAndRestore: "checkpoints and resumes",
-    keras.callbacks.SwapEMAWeights: "validates averaged weights",
 }
 
 
@@ -70,14 +69,14 @@ def train_model(
     callbacks: Sequence[keras.callbacks.Callback] = (),
     checkpoint: Checkpoint | None = None,
     devices: Devices | None = None,
-) -> str | None:
+) -> BaseException | None:
     """Trains a compiled `model`, and leaves it with the weights of the lowest validation loss.
 
-    If the optimizer averages the weights, the averages are validated and kept. For `callbacks`,
-    an epoch is the stretch between two validations.
+    For `callbacks`, an epoch is the stretch between two validations.
 
     Returns:
-        Why the run was broken off, or None if it used its budget or a callback ended it.
+        The error to raise once the weights are safe, if the run was broken off. None if it used
+        its budget or a callback ended it.
     """
     run = _Run(model, validation, plan, callbacks, checkpoint, devices or Devices())
     with _interruption() as interrupted:
@@ -133,7 +132,7 @@ class _Run:
         batches: PairBatches,
         on_progress: Callable[[Progress], None],
         interrupted: threading.Event,
-    ) -> str | None:
+    ) -> BaseException | None:
         counters, budget, callbacks = self.counters, self.budget, self.callbacks
         stream = batches.stream(self.plan.seed, counters.place)
         upcoming, saved_at, opening = next(stream), counters.seconds, True
@@ -146,7 +145,8 @@ class _Run:
             upcoming = next(stream)  # While the device works.
             loss = float(pending)
             if not math.isfinite(loss):
-                return f"the loss was {loss} at step {budget.step + 1}; lower the learning rate"
+                where = f"at step {budget.step + 1}"
+                return ValueError(f"the loss was {loss} {where}; lower the learning rate")
             if callbacks.callbacks:
                 self.steps.sync()
                 callbacks.on_train_batch_end(counters.losses[1], {"loss": loss})
@@ -159,14 +159,16 @@ class _Run:
                 saved_at = counters.seconds
                 self._save(self.checkpoint)
             if halt and not opening:  # After the save, since an unbroken run would not validate.
-                with self._averaged():
-                    validation_loss = self._validate()
+                validation_loss = self._validate()
             epochs = counters.tokens / batches.target_tokens
             on_progress(Progress(budget.step, budget.progress, epochs, loss, validation_loss))
             if opening and self.devices.gather(np.array(self.model.stop_training)).any():
                 break
             if halt and budget.progress < 1:
-                return f"it was interrupted at step {budget.step}"
+                return KeyboardInterrupt(f"it was interrupted at step {budget.step}")
+        if self.plan.seconds is not None and counters.tokens < batches.target_tokens:
+            share = counters.tokens / batches.target_tokens
+            logger.warning(f"The run ended after only {share:.0%} of the corpus.")
         return None
 
     def _count(self, tokens: int, loss: float, interrupted: bool) -> tuple[bool, bool]:
@@ -179,23 +181,27 @@ class _Run:
         counters.seconds = float(news[0, 0])
         if not counters.step:
             counters.first_step_seconds = counters.seconds
+            if self.plan.seconds is not None and counters.seconds >= self.plan.seconds:
+                raise ValueError(
+                    f"Preparing and compiling took {counters.seconds / 60:.1f} minutes, which "
+                    "leaves no time to train. Raise `minutes`."
+                )
         self.budget.advance()
         counters.step, counters.tokens = self.budget.step, counters.tokens + tokens
         counters.losses = (counters.losses[0] + loss, counters.losses[1] + 1)
         return bool(news[:, 1].any()), bool(news[:, 2].any())
 
     def _end_epoch(self) -> float:
-        counters = self.counters
-        with self._averaged():
-            loss = self._validate()
-            self.logs = {"loss": counters.losses[0] / counters.losses[1], "val_loss": loss}
-            self.callbacks.on_epoch_end(counters.validations, dict(self.logs))
+        counters, loss = self.counters, self._validate()
+        self.logs = {"loss": counters.losses[0] / counters.losses[1], "val_loss": loss}
+        self.callbacks.on_epoch_end(counters.validations, dict(self.logs))
         counters.validations, counters.losses = counters.validations + 1, (0.0, 0)
         return loss
 
     def _validate(self) -> float:
         """The validation loss of the model's present weights, which are kept if they are best."""
         total = 0.0
+        self.steps.sync()
         self.callbacks.on_test_begin()
         for index, batch in enumerate(self.validation.once()):
             self.callbacks.on_test_batch_begin(index)
@@ -207,20 +213,6 @@ class _Run:
         if loss < (math.inf if best is None else best):
             self.counters.best_loss, self.best_weights = loss, _copies(self.model.weights)
         return loss
-
-    @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        """Has the model hold the optimizer's moving averages, if there are any."""
-        self.steps.sync()
-        optimizer, weights = self.model.optimizer, self.model.trainable_weights
-        if not getattr(optimizer, "inner_optimizer", optimizer).use_ema:
-            yield
-            return
-        trained = _copies(weights)
-        optimizer.finalize_variable_values(weights)
-        _assign(weights, _copies(weights))  # On JAX a step uses up the arrays that it is given.
-        yield
-        _assign(weights, trained)
 
     def _save(self, checkpoint: Checkpoint) -> None:
         self.steps.sync()

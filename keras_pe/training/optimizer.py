@@ -1,6 +1,7 @@
 """Muon for the kernels of Transformer blocks."""
 
 import math
+import re
 from typing import Any
 
 import keras
@@ -15,7 +16,8 @@ class BlockMuon(keras.optimizers.Muon):
     """`keras.optimizers.Muon`, extended to attention kernels.
 
     Those have a head axis, so Keras would leave them to Adam. Here they are updated as the
-    matrices that they are. Embeddings, biases and norms stay with Adam. The arguments are Keras's.
+    matrices that they are. Embeddings, biases and norms stay with Adam. The arguments are Keras's,
+    which decays the attention kernels by `adam_weight_decay`.
 
     Example:
 
@@ -39,6 +41,8 @@ class BlockMuon(keras.optimizers.Muon):
         super().build(var_list)
         self._matrix_shapes = {}
         for index, variable in enumerate(var_list):
-            if variable.name == "kernel" and len(variable.shape) == 3:
-                inputs = 2 if variable.path.endswith("attention_output/kernel") else 1
+            found = re.search(r"\b(query|key|value|attention_output)/kernel$", variable.path)
+            excluded = any(re.search(name, variable.path) for name in self.exclude_layers)
+            if found and len(variable.shape) == 3 and not excluded:
+                inputs = 2 if found[1] == "attention_output" else 1
                 self._matrix_shapes[index] = (math.prod(variable.shape[:inputs]), -1)

@@ -1,8 +1,6 @@
 """The token ids of sentence pairs, in one flat array that may be memory-mapped."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -28,11 +26,6 @@ class TokenPairs:
         """The pairs that follow each other in `tokens`."""
         sizes = lengths.sum(axis=1, dtype="int64") + 1
         return cls(tokens, np.cumsum(sizes) - sizes, lengths)
-
-    @classmethod
-    def from_lists(cls, pairs: Sequence[tuple[list[int], list[int]]]) -> Self:
-        tokens = np.fromiter(chain.from_iterable(chain.from_iterable(pairs)), "int32")
-        return cls.end_to_end(tokens, np.array([(len(a), len(b) - 1) for a, b in pairs]))
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -17,7 +17,7 @@ def ids(*shape, dtype="int32"):
 
 
 def train_step(model, length):
-    model.compile("adam")
+    model.compile(pe.training.BlockMuon() if hasattr(model, "source_vocabulary_size") else "adam")
     model.optimizer.build(model.trainable_variables)
     groups = (
         model.trainable_variables,

@@ -42,7 +42,8 @@ def test_the_documented_examples_translate_without_keras_pe(
 def test_the_signatures_equal_generate(kind, position, tmp_path):
     import tensorflow as tf
 
-    model = randomize(kind(**SIZE, position=position, tie_output=False), seed=3, scale=0.7)
+    size = {**SIZE, "vocabulary_size": 12 if position == "rotary" else 1100}
+    model = randomize(kind(**size, position=position, tie_output=False), seed=3, scale=0.7)
     pe.generation.export_generator(model, tmp_path, num_beams=3)
     loaded = tf.saved_model.load(str(tmp_path))
     for ids, count in (([[5, 6, 7, 0], [0, 0, 4, 9], [3, 0, 0, 0]], 6), ([[8, 7]], 11)):
@@ -54,7 +55,9 @@ def test_the_signatures_equal_generate(kind, position, tmp_path):
             assert result["token_ids"].numpy().tolist() == tokens.tolist()
             close(result["scores"], scores, 1e-4)
     with pytest.raises(tf.errors.InvalidArgumentError, match="outside the model's tables"):
-        loaded.signatures["generate"](token_ids=tf.constant([[12]]), max_new_tokens=tf.constant(2))
+        loaded.signatures["generate"](
+            token_ids=tf.constant([[1100]]), max_new_tokens=tf.constant(2)
+        )
 
 
 @on_tensorflow

@@ -87,6 +87,7 @@ def every_scheme():
     x = layers.TokenAndPositionEmbedding(12, 30, 8, mask_zero=True)(ids)
     x = x + layers.SinePositionEncoding()(x)
     x = layers.AddPositions(layers.GridSinePositionEncoding((5, 6)))(x, start_index=1)
+    x = layers.AddPositions(layers.GridPositionEmbedding((5, 6)))(x, start_index=2)
     x = layers.TransformerEncoder(16, 2, activation="gelu", position="rotary")(x)
     x = layers.TransformerEncoder(16, 2, activation="tanh", position="alibi", dropout=0.1)(
         x, segment_ids=ids > 4
@@ -125,3 +126,16 @@ def test_a_fixed_length_long_enough_for_blocks(format, tmp_path):
     x = keras.layers.Embedding(12, 8, mask_zero=True)(ids)
     model = randomize(keras.Model(ids, layers.TransformerDecoder(8, 2, position="relative")(x)))
     check(model, format, [padded_ids(3, 600)], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "format", {"tensorflow": ["torch"], "jax": ["litert", "torch"], "torch": []}[BACKEND]
+)
+def test_the_pairs_that_keras_itself_cannot_do(format, tmp_path):
+    plain = [
+        keras.Input((None,), dtype="int32"),
+        keras.layers.Embedding(9, 4),
+        keras.layers.Dense(2),
+    ]
+    with pytest.raises((ValueError, RuntimeError, NotImplementedError), match=r"(?i)backend"):
+        keras.Sequential(plain).export(str(tmp_path / FILES[format]), format=format)

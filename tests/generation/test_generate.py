@@ -112,7 +112,12 @@ def test_an_early_finish_keeps_its_score():
     assert tokens.tolist() == [[[2, 0, 0], [3, 4, 2]]]
     close(np.exp(scores), [[0.6, 0.36]])
     assert generator.generate([[1]], num_beams=2).tolist() == [[3, 4, 2]]
-    assert generator.generate([[1]], num_beams=2, early_stopping=True).tolist() == [[2]]
+
+
+@pytest.mark.parametrize("chance, expected", [(0.6, [2]), (0.3, [3, 4, 2])])
+def test_early_stopping_waits_only_for_a_hypothesis_that_is_ahead(chance, expected):
+    generator = markov({1: {2: chance, 3: 1 - chance}, 3: {4: 0.8, 2: 0.2}, 4: {2: 1.0}})
+    assert generator.generate([[1]], num_beams=2, early_stopping=True).tolist() == [expected]
 
 
 @pytest.mark.parametrize(
@@ -228,3 +233,27 @@ def test_grouped_top_k_equals_sorting(size):
     best, ids = map(array, search.top_k(ops.convert_to_tensor(scores), 5))
     assert best.tolist() == (-np.sort(-scores)[:, :5]).tolist()
     assert np.take_along_axis(scores, ids, 1).tolist() == best.tolist()
+
+
+def test_an_own_model_whose_source_carries_its_mask_and_has_nan_in_its_padding():
+    embed = keras.layers.Embedding(12, 8, mask_zero=True)
+    block, head = pe.layers.TransformerDecoder(8, 2), keras.layers.Dense(12)
+    ids = keras.Input((None,), dtype="int32")
+    model = randomize(keras.Model(ids, head(block(embed(ids), embed(ids)))), scale=1.0)
+    embed.embeddings.assign(np.where(np.arange(12)[:, None], array(embed.embeddings), np.nan))
+    generator = pe.generation.Generator(
+        model,
+        lambda ids, cache, source: block.decode(embed(ids), cache, source),
+        head,
+        lambda ids, mask: (embed(ids),),
+        end_token_id=None,
+    )
+    together = generator.generate([[1]] * 3, ROWS, [1, 6, 6], return_scores=True)
+    close(together[1][1:2], generator.generate([[1]], ROWS[1:2], 6, return_scores=True)[1])
+
+
+def test_a_grid_scheme_generates_what_the_full_pass_predicts():
+    model = varied(pe.models.CausalLM, position=pe.layers.GridRotaryEmbedding((2, 3)))
+    [tokens] = model.generate([[1, 5]], 5, end_token_id=None)
+    logits = array(model(np.array([[1, 5, *tokens[:-1]]])))[0, 1:]
+    assert tokens.tolist() == (logits[:, 1:].argmax(-1) + 1).tolist()

@@ -22,6 +22,23 @@ CASES = {
         {"position": "rotary", "sliding_window": 4},
         {"decoder_padding_mask": PADDING, "segment_ids": SEGMENTS},
     ),
+    "frozen": (
+        layers.TransformerEncoder,
+        {"position": layers.RelativePositionBias(trainable=False)},
+        {},
+    ),
+    "cross": (
+        layers.TransformerDecoder,
+        {},
+        {
+            "encoder_sequence": normal(2, LENGTH, 8, seed=2),
+            "encoder_padding_mask": PADDING,
+            "self_attention_cache": np.zeros((2, 2, 13, 2, 4), "float32"),
+            "self_attention_cache_update_index": 1,
+            "cross_attention_cache": np.zeros((2, 2, LENGTH, 2, 4), "float32"),
+            "cross_attention_cache_update_index": 0,
+        },
+    ),
     "dropout": (
         layers.TransformerDecoder,
         {"position": "alibi", "attention_dropout": 0.3},
@@ -33,15 +50,17 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_outputs_and_gradients(case, monkeypatch):
     kind, options, call = CASES[case]
-    layer, x = built(kind(8, 2, **options), (2, LENGTH, 8)), normal(2, LENGTH, 8)
+    shapes = [(2, LENGTH, 8)] * (2 if case == "cross" else 1)
+    layer, x = built(kind(8, 2, **options), *shapes), normal(2, LENGTH, 8)
     weights = normal(2, LENGTH, 8, seed=1)
     seeds = [(v, array(v).copy()) for v in layer.variables if "seed" in v.name]
 
     def forward(x):
-        bias = {"attention_bias": x[:, None, None, :, 0]} if case == "dropout" else {}
+        learnt = {"attention_bias": x[:, None, None, :, 0], "positions": x[:, :, 1]}
         for variable, state in seeds:
             variable.assign(state)
-        return layer(x, **call, **bias)
+        outputs = layer(x, **call, **(learnt if case == "dropout" else {}))
+        return outputs[0] if case == "cross" else outputs
 
     def results():
         return gradients(layer, lambda x: ops.sum(ops.multiply(forward(x), weights)), x)

@@ -35,7 +35,7 @@ class SameStart(keras.callbacks.Callback):
 
 
 def train(corpus, out, ctrl_c_after=None, **options):
-    """Returns the weights and each step's progress."""
+    """Returns the weights, or None after Ctrl-C, and each step's progress."""
     seen = []
 
     def on_progress(progress):
@@ -43,5 +43,9 @@ def train(corpus, out, ctrl_c_after=None, **options):
         if progress.step == ctrl_c_after:
             os.kill(os.getpid(), signal.SIGINT)
 
-    result = pe.text.train(corpus, out=out, on_progress=on_progress, **{**RECIPE, **options})
+    try:
+        result = pe.text.train(corpus, out=out, on_progress=on_progress, **{**RECIPE, **options})
+    except KeyboardInterrupt:
+        assert ctrl_c_after is not None or "coordinator" in options
+        return None, seen
     return np.concatenate([weight.ravel() for weight in result.model.get_weights()]), seen

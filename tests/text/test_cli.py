@@ -93,6 +93,8 @@ def test_long_lines_are_refused_and_doubtful_ones_flagged(translator, monkeypatc
         translator.translate(["x" * 10**6])
     with pytest.warns(pe.text.TranslationWarning, match="line 2 may be incomplete"):
         translator.translate(["the dog bites the man", "the dog bites the man " * 3])
+    monkeypatch.setattr(translator, "_likely_limit", lambda _: 2)
+    assert translator.translate(BITES) == list(BITES.values())
     monkeypatch.setattr(translator, "_output_limit", lambda _: 2)
     with pytest.warns(pe.text.TranslationWarning, match=r"line 1 .* not finish within 2 tokens"):
         translator.translate(["the dog bites the man"])

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import keras_pe as pe
 from keras_pe.text import preparation, spool
 from keras_pe.text.corpus import clean, stream_pairs
 from keras_pe.text.demo_corpus import demo_pairs
-from tests.helpers import ROOT
+from tests.helpers import DATA, ROOT
 from tests.text.runs import train, write_corpus
 
 pytestmark = pytest.mark.once
@@ -58,11 +59,24 @@ def test_ctrl_c_gives_a_model_and_the_same_call_goes_on(corpus, unbroken, tmp_pa
         train(corpus, out)
 
 
+def test_an_unfinished_run_fails_and_keeps_the_model_that_it_would_replace(corpus, tmp_path):
+    out = shutil.copytree(DATA / "format_1" / "translator", tmp_path / "model")
+    before = (out / "model.keras").read_bytes()
+    assert train(corpus, out, ctrl_c_after=1, overwrite=True)[0] is None
+    with pytest.raises(ValueError, match="the loss was nan"):
+        train(corpus, out, overwrite=True, resume="adjust", learning_rate=1e30)
+    with pytest.raises(ValueError, match="no time to train"):
+        train(corpus, out, overwrite=True, resume="never", minutes=1e-6)
+    assert (out / "model.keras").read_bytes() == before
+
+
 def test_sigkill_in_the_middle_of_a_checkpoint(corpus, unbroken, tmp_path):
     command = [sys.executable, "-c", KILLED_WHILE_SAVING, corpus, tmp_path / "model"]
     assert subprocess.run(command, cwd=ROOT).returncode == -signal.SIGKILL
     assert (tmp_path / "model.checkpoint" / "state.partial").stat().st_size
+    (tmp_path / "model" / "logs").mkdir(parents=True)
     check_resumes(corpus, tmp_path / "model", unbroken, after=2)
+    assert (tmp_path / "model" / "logs").is_dir()
 
 
 def test_a_full_disk(corpus, unbroken, tmp_path, monkeypatch):
@@ -91,7 +105,12 @@ def test_another_runs_files_are_not_taken_silently(corpus, unbroken, tmp_path):
         state.write_bytes(damaged)
         with pytest.raises(ValueError, match=r"state\.npz is damaged"):
             train(corpus, out)
-    assert train(corpus, out, ctrl_c_after=1, resume="never")[1][0].step == 1
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        train(corpus, out, resume="never")
+    with pytest.raises(ValueError, match="position='rotery'"):
+        train(corpus, out, resume="never", overwrite=True, position="rotery")
+    assert state.read_bytes() == damaged
+    assert train(corpus, out, ctrl_c_after=1, resume="never", overwrite=True)[1][0].step == 1
     pe.text.Translator.load(corpus.parent / "model").save(out, overwrite=True)
     with pytest.raises(FileExistsError, match="--overwrite"):
         train(corpus, out)
@@ -130,9 +149,9 @@ def test_bad_options(options, message, corpus, tmp_path):
 def test_tensorboard(corpus, tmp_path):
     from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-    board = keras.callbacks.TensorBoard(tmp_path / "logs")
+    board = keras.callbacks.TensorBoard(tmp_path / "model" / "logs")
     _, seen = train(corpus, tmp_path / "model", steps=2, callbacks=[board])
-    [file] = (tmp_path / "logs" / "validation").iterdir()
+    [file] = (tmp_path / "model" / "logs" / "validation").iterdir()
     values = [value for e in EventFileLoader(str(file)).Load() for value in e.summary.value]
     losses = [np.frombuffer(v.tensor.tensor_content, "f")[0] for v in values if "epoch" in v.tag]
     assert losses == pytest.approx([progress.validation_loss for progress in seen])

@@ -12,17 +12,16 @@ from keras_pe.training import loop
 from keras_pe.training.batches import PairBatches
 from keras_pe.training.checkpoint import Checkpoint
 from keras_pe.training.loop import Plan, train_model
-from keras_pe.training.pairs import TokenPairs
 from tests.helpers import SIZE, array, close
-from tests.training.test_training import random_pairs
+from tests.training.test_training import random_pairs, token_pairs
 
-BATCHES = PairBatches(TokenPairs.from_lists(random_pairs(40, 6)), 64)
+BATCHES = PairBatches(token_pairs(random_pairs(40, 6)), 64)
 once = pytest.mark.once
 
 
-def compiled(**options):
+def compiled():
     model = pe.models.Seq2SeqTransformer(**SIZE, dropout=0.1)
-    model.compile(keras.optimizers.Adam(0.0, **options), jit_compile=backend.COMPILES)
+    model.compile(keras.optimizers.Adam(0.0), jit_compile=backend.COMPILES)
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -44,9 +43,9 @@ def ctrl_c():
 
 
 def test_a_resumed_run_ends_at_the_weights_of_an_unbroken_one(tmp_path):
-    """With dropout, averaged weights and loss scaling, each of which has state."""
+    """With dropout and loss scaling, each of which has state."""
     keras.config.set_dtype_policy("mixed_float16")
-    model, plan = compiled(use_ema=True, ema_momentum=0.5), Plan(20, 0.02)
+    model, plan = compiled(), Plan(20, 0.02)
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     variables = [*model.variables, *model.optimizer.variables]
     initial = [array(variable).copy() for variable in variables]
@@ -62,26 +61,9 @@ def test_a_resumed_run_ends_at_the_weights_of_an_unbroken_one(tmp_path):
     assert unbroken[-1].validation_loss < 0.9 * unbroken[1].validation_loss
     checkpoint = Checkpoint(tmp_path / "state.npz", {})
     stopped, first = train(afresh(), plan, 8, ctrl_c, checkpoint=checkpoint)
-    assert "interrupted at step 9" in stopped and first[-1].validation_loss
+    assert "interrupted at step 9" in str(stopped) and first[-1].validation_loss
     assert train(afresh(), plan, checkpoint=checkpoint) == (None, unbroken[9:])
     np.testing.assert_equal(model.get_weights(), expected)
-
-
-@once
-def test_averaged_weights_are_validated_and_kept_but_not_trained():
-    model, trail = compiled(use_ema=True, ema_momentum=0.5), []
-    note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: trail.append(model.get_weights()[0])
-    )
-    _, seen = train(model, Plan(5, 0.01), callbacks=[note])
-    best = int(np.argmin([progress.validation_loss for progress in seen]))
-    average = trail[0]
-    for weights in trail[1 : best + 1]:
-        average = (average + weights) / 2
-    assert best > 1
-    close(model.get_weights()[0], average)
-    keras.utils.set_random_seed(0)
-    assert [p.loss for p in train(compiled(), Plan(5, 0.01))[1]] == [p.loss for p in seen]
 
 
 @once
@@ -94,7 +76,7 @@ def test_nan_leaves_the_best_weights_and_the_last_good_checkpoint(tmp_path):
 
     spoiler = keras.callbacks.LambdaCallback(on_train_batch_end=spoil)
     stopped, seen = train(model, Plan(5, 0.01), callbacks=[spoiler], checkpoint=checkpoint)
-    assert "was nan at step 5" in stopped
+    assert "was nan at step 5" in str(stopped)
     total = sum(model.test_on_batch(x, y) * tokens for x, y, tokens in BATCHES.once())
     close(total / BATCHES.target_tokens, min(progress.validation_loss for progress in seen[:3]))
     stopped, seen = train(compiled(), Plan(5, 0.01), checkpoint=checkpoint)

@@ -1,8 +1,10 @@
 import itertools
 
+import keras
 import numpy as np
 import pytest
 import torch
+from keras import ops
 
 import keras_pe as pe
 from keras_pe.training.batches import PairBatches, Place
@@ -10,7 +12,7 @@ from keras_pe.training.devices import Devices
 from keras_pe.training.pairs import TokenPairs
 from keras_pe.training.schedule import Budget, learning_rate
 from tests import reference
-from tests.helpers import SIZE, close, normal, randomize
+from tests.helpers import SIZE, array, built, close, normal, randomize
 
 
 def random_pairs(count, longest):
@@ -20,6 +22,25 @@ def random_pairs(count, longest):
         return random.integers(3, 12, random.integers(1, longest)).tolist()
 
     return [(sentence(), [1, *sentence(), 2]) for _ in range(count)]
+
+
+def token_pairs(pairs):
+    tokens = np.concatenate([side for pair in pairs for side in pair]).astype("int32")
+    return TokenPairs.end_to_end(tokens, np.array([(len(a), len(b) - 1) for a, b in pairs]))
+
+
+def test_block_muon_treats_attention_kernels_as_keras_treats_matrices():
+    block = built(pe.layers.TransformerEncoder(4, 2), (1, 3, 8))
+    attention = block._self_attention_layer
+    kernels = [attention.query_dense.kernel, attention.output_dense.kernel]
+    matrices = [keras.Variable(array(kernel).reshape(8, 8)) for kernel in kernels]
+    for kind, variables in ((pe.training.BlockMuon, kernels), (keras.optimizers.Muon, matrices)):
+        optimizer = kind(0.1)
+        for step in range(2):
+            gradients = [normal(*v.shape, seed=step) for v in variables]
+            optimizer.apply([ops.convert_to_tensor(g) for g in gradients], variables)
+    for kernel, matrix in zip(kernels, matrices, strict=True):
+        close(array(kernel).reshape(8, 8), matrix, 1e-4)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -63,7 +84,7 @@ def pairs_in(batches):
 def test_an_epoch_holds_each_pair_once_in_one_shape_per_length_class(monkeypatch):
     monkeypatch.setattr("keras_pe.training.batches._POOL", 200)
     pairs = random_pairs(500, 20) + random_pairs(20, 120)
-    batches = PairBatches(TokenPairs.from_lists(pairs), 256)
+    batches = PairBatches(token_pairs(pairs), 256)
     stream = list(itertools.islice(batches.stream(0, Place()), 120))
     epochs = [[batch for batch, place in stream if place.epoch == n] for n in (0, 1)]
     for epoch in epochs:
@@ -76,7 +97,7 @@ def test_an_epoch_holds_each_pair_once_in_one_shape_per_length_class(monkeypatch
 
 @pytest.mark.once
 def test_processes_split_the_batches_of_one_device():
-    pairs = TokenPairs.from_lists(random_pairs(100, 20))
+    pairs = token_pairs(random_pairs(100, 20))
     parts = [PairBatches(pairs, 128, Devices(4, 2, process)).once() for process in (0, 1)]
     for whole, *halves in zip(PairBatches(pairs, 128).once(), *parts, strict=True):
         assert len(whole.labels) == 5 and [len(half.labels) for half in halves] == [4, 4]
@@ -86,7 +107,7 @@ def test_processes_split_the_batches_of_one_device():
 
 def test_a_packed_batch_has_the_loss_of_its_pairs():
     pairs, model = random_pairs(6, 6), randomize(pe.models.Seq2SeqTransformer(**SIZE))
-    batches = PairBatches(TokenPairs.from_lists(pairs), 64)
+    batches = PairBatches(token_pairs(pairs), 64)
     [(x, labels, _)] = batches.once()
     assert x["decoder_segment_ids"].max() > 1
     model.compile()
