@@ -2,12 +2,14 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.generation.requests import power_of_two
 from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text import folder
@@ -114,19 +116,20 @@ class Translator:
     def _search(self, sources: list[list[int]], num_beams: int) -> list[Any]:
         targets: list[Any] = [()] * len(sources)
         tried = [0] * len(sources)
+        search = partial(self.model.generate, num_beams=num_beams, early_stopping=True)
         # Each step reads a cache as long as the limit, so a tight one is tried first.
         for limit in (self._likely_limit, self._output_limit):
             limits = [limit(len(ids)) if ids else 0 for ids in sources]
             waiting = [i for i, n in enumerate(limits) if n > tried[i] and END_ID not in targets[i]]
-            # Longest first, so that each batch holds sentences of nearly one length.
-            waiting.sort(key=lambda i: -len(sources[i]))
-            while waiting:
-                rows = max(_BATCH_TOKENS // power_of_two(len(sources[waiting[0]]), 32), 1)
-                batch, waiting = waiting[:rows], waiting[rows:]
-                ids, counts = [sources[i] for i in batch], [limits[i] for i in batch]
-                found = self.model.generate(ids, counts, num_beams, early_stopping=True)
-                for i, row in zip(batch, found, strict=True):
-                    targets[i] = row
+            batches = _batches(waiting, sources)
+            ids = [[sources[i] for i in batch] for batch in batches]
+            counts = [[limits[i] for i in batch] for batch in batches]
+            # One compiled step is too small to keep the cores busy, so two batches run at a time.
+            with ThreadPoolExecutor(2) as pool:
+                run: Any = pool.map if backend.COMPILES and len(batches) > 1 else map
+                for batch, found in zip(batches, run(search, ids, counts), strict=True):
+                    for i, row in zip(batch, found, strict=True):
+                        targets[i] = row
             tried = limits
         return targets
 
@@ -148,3 +151,13 @@ class Translator:
         message = f"The translation of line {number} may be incomplete: {cause}."
         # With no registry, Python does not remember each message, so memory stays bounded.
         warnings.warn_explicit(message, TranslationWarning, __file__, 0)
+
+
+def _batches(waiting: list[int], sources: list[list[int]]) -> list[list[int]]:
+    """Longest first, so that each batch holds sentences of nearly one length."""
+    waiting, batches = sorted(waiting, key=lambda i: -len(sources[i])), []
+    while waiting:
+        rows = max(_BATCH_TOKENS // power_of_two(len(sources[waiting[0]]), 32), 1)
+        batches.append(waiting[:rows])
+        waiting = waiting[rows:]
+    return batches

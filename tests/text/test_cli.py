@@ -78,6 +78,12 @@ def test_translate_writes_one_line_per_line(tmp_path, capsys, monkeypatch):
     assert cli(capsys, "translate", FOLDER)[1] == out
 
 
+def test_batches_that_run_side_by_side_keep_their_lines(translator, monkeypatch):
+    monkeypatch.setattr(pe.text.translator, "_BATCH_TOKENS", 64)
+    sources, targets = zip(*demo_pairs()[1][:12], strict=True)
+    assert translator.translate(sources) == list(targets)
+
+
 @once
 def test_translation_streams(translator):
     endless = itertools.cycle(BITES)
