@@ -55,5 +55,5 @@ def test_a_wheel_with_no_backend_and_then_with_jax_alone(tmp_path):
 def test_a_git_url_with_torch_alone(tmp_path):
     venv.create(tmp_path)
     torch = "torch==" + version("torch").split("+")[0]
-    install(tmp_path, f"keras-pe[torch] @ git+{ROOT.as_uri()}", torch)
+    install(tmp_path, f"git+{ROOT.as_uri()}", torch)
     assert "torch (1, 3)" in call(tmp_path, "bin/python", "-c", USE)[1]

@@ -25,7 +25,8 @@ def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Ten
     dtype = backend.wide(dtype)
     if isinstance(positions, np.ndarray):
         tables = _tables(positions.astype("float64").tobytes(), frequencies.tobytes(), dtype)
-        sin, cos = (ops.convert_to_tensor(t.reshape(*positions.shape, -1), dtype) for t in tables)
+        shape = (*positions.shape, len(frequencies))
+        sin, cos = (ops.convert_to_tensor(table.reshape(shape), dtype) for table in tables)
         return sin, cos
     if not backend.is_float(positions) and backend.on_cpu(positions):
         visible = backend.known(positions)

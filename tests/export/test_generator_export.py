@@ -54,7 +54,7 @@ def test_the_signatures_equal_generate(kind, position, tmp_path):
             tokens, scores = model.generate(ids, count, beams, return_scores=True)
             assert result["token_ids"].numpy().tolist() == tokens.tolist()
             close(result["scores"], scores, 1e-4)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="outside the model's tables"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a position is outside"):
         loaded.signatures["generate"](
             token_ids=tf.constant([[1100]]), max_new_tokens=tf.constant(2)
         )

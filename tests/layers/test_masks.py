@@ -39,7 +39,7 @@ def pooled(inputs, x):
     return randomize(keras.Model(inputs, outputs))
 
 
-@pytest.mark.parametrize("position, add", itertools.product(POSITION_LAYERS, SUMS))
+@pytest.mark.parametrize("position, add", [*itertools.product(POSITION_LAYERS, SUMS)])
 def test_adding_positions_keeps_the_mask(position, add, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -134,7 +134,7 @@ def test_rows_with_nothing_to_attend_to(kind):
 
 
 @pytest.mark.parametrize(
-    "rate, scores, extra", itertools.product([0, 0.3], [False, True], [False, True])
+    "rate, scores, extra", [*itertools.product([0, 0.3], [False, True], [False, True])]
 )
 def test_a_decoder_never_sees_the_future(rate, scores, extra):
     layer = built(layers.TransformerDecoder(16, 2, dropout=rate), (2, 3, 8))
