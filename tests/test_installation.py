@@ -22,7 +22,7 @@ print(keras.backend.backend(), model.generate([[1]], 3, end_token_id=None).shape
 
 
 def call(folder, *command):
-    hidden = ("KERAS_BACKEND", "PYTHONPATH")
+    hidden = ("KERAS_BACKEND", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
     environment = {k: v for k, v in os.environ.items() if k not in hidden} | {
         "KERAS_HOME": str(folder)
     }

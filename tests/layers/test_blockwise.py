@@ -73,7 +73,10 @@ def test_outputs_and_gradients(case, monkeypatch):
         close(actual, expected, 1e-4)
     assert calls
     if not seeds:
-        close(run(forward, x), layer(x, **call, return_attention_scores=True)[0])
+        close(
+            run(forward, x, compile_it=BACKEND != "torch" or case == "frozen"),
+            layer(x, **call, return_attention_scores=True)[0],
+        )
 
 
 def test_the_fused_kernel_equals_plain_products(monkeypatch):

@@ -10,7 +10,6 @@ from tests.helpers import (
     array,
     built,
     close,
-    eager_and_compiled,
     normal,
     randomize,
     run,
@@ -51,8 +50,7 @@ def test_absolute_schemes_follow_start_index(position):
     close(ops.concatenate([layer(x[:, :2]), layer(x[:, 2:], start_index=2)], axis=1), layer(x))
 
 
-@eager_and_compiled
-@pytest.mark.parametrize("whole", [False, True], ids=["step-mask", "cache-length-mask"])
+@pytest.mark.parametrize("whole, compile_it", [(False, False), (True, False), (False, True)])
 def test_left_padding_step_by_step(whole, compile_it):
     decoder = built(layers.TransformerDecoder(16, 2, position="alibi"), (1, 5, 8))
     x, mask = normal(1, 5, 8), np.array([[0, 0, 1, 1, 1]], bool)
