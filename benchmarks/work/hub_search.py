@@ -108,8 +108,10 @@ class Search:
             parents = picks // vocabulary + ops.arange(batch, dtype="int32")[:, None] * beams
             new = picks % vocabulary
             tokens = _put(ops.take(tokens, parents, axis=0), step, new)
-            ends = (self._ends(new) | (step + 1 >= limits)[:, None])[:, :beams] & ~done[:, None]
-            scores = ops.where(ends, sums[:, :beams] / ops.cast(step + 1, "float32"), _NEVER)
+            # Slicing the result of `top_k` would make XLA sort the whole vocabulary.
+            ends = (self._ends(new) | (step + 1 >= limits)[:, None]) & ~done[:, None]
+            ends = ends & (ops.arange(wanted, dtype="int32") < beams)
+            scores = ops.where(ends, sums / ops.cast(step + 1, "float32"), _NEVER)
             score, winner = ops.max(scores, axis=1), ops.argmax(scores, axis=1)[:, None]
             best = ops.where((score > best_score)[:, None], _pick(tokens, winner), best)
             ended = ended + ops.sum(ops.cast(ends, "int32"), axis=1)

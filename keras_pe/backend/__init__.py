@@ -1,5 +1,6 @@
 """What differs between TensorFlow, JAX and PyTorch in layers, models and generation."""
 
+from keras_pe.backend.losses import cross_entropy
 from keras_pe.backend.operations import (
     activate,
     cast,
@@ -46,6 +47,7 @@ __all__ = [
     "activate",
     "cast",
     "compile_function",
+    "cross_entropy",
     "dtype_of",
     "exceeds",
     "fused_attention",

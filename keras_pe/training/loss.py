@@ -1,9 +1,10 @@
+from functools import partial
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
 from keras_pe.layers.base import register
 from keras_pe.layers.ranges import lookup
@@ -35,13 +36,7 @@ class TokenCrossEntropy(keras.losses.Loss):
             y_true = ops.squeeze(y_true, -1)
         sizes = dict(zip(("batch", "length", "steps"), y_pred.shape[:-1], strict=False))
         arguments.shape("labels", y_true.shape, **sizes)
-
-        def loss(labels: Tensor) -> Tensor:
-            chosen = ops.take_along_axis(y_pred, ops.expand_dims(labels, -1), axis=-1)[..., 0]
-            if self.label_smoothing:
-                chosen = chosen + self.label_smoothing * (ops.mean(y_pred, axis=-1) - chosen)
-            return ops.logsumexp(y_pred, axis=-1) - chosen
-
+        loss = partial(backend.cross_entropy, y_pred, smoothing=self.label_smoothing)
         return lookup(loss, y_true, classes, "label", "the number of logits")
 
     def get_config(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from keras_pe.training.devices import Devices
 from keras_pe.training.pairs import TokenPairs
 from keras_pe.training.schedule import Budget, learning_rate
 from tests import reference
-from tests.helpers import SIZE, array, built, close, normal, randomize
+from tests.helpers import SIZE, array, built, close, gradients, normal, randomize
 
 
 def random_pairs(count, longest):
@@ -46,10 +46,13 @@ def test_block_muon_treats_attention_kernels_as_keras_treats_matrices():
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_loss_matches_pytorch(smoothing):
     logits, labels = normal(2, 3, 7) * 30, np.array([[0, 6, 2], [1, 1, 5]])
+    leaf, loss = torch.tensor(logits, requires_grad=True), pe.training.TokenCrossEntropy(smoothing)
     expected = torch.nn.functional.cross_entropy(
-        torch.tensor(logits).transpose(1, 2), torch.tensor(labels), label_smoothing=smoothing
+        leaf.transpose(1, 2), torch.tensor(labels), label_smoothing=smoothing
     )
-    close(pe.training.TokenCrossEntropy(smoothing)(labels, logits), expected.item())
+    close(loss(labels, logits), expected.item())
+    [gradient] = gradients(keras.layers.Layer(), lambda x: loss(labels, x), logits)
+    close(gradient, torch.autograd.grad(expected, leaf)[0].numpy())
     with pytest.raises(ValueError, match=r"label.*Received: 7"):
         pe.training.TokenCrossEntropy()(labels + 1, logits)
 
