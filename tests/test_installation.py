@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import DATA, ROOT
 
 pytestmark = [pytest.mark.install, pytest.mark.once]
 USE = """
@@ -49,6 +49,12 @@ def test_a_wheel_with_no_backend_and_then_with_jax_alone(tmp_path):
     status, output = call(tmp_path, "bin/python", "-m", "keras_pe", "demo")
     assert status == 1 and '".[text]"' in output and "Traceback" not in output
     assert "jax (1, 3)" in call(tmp_path, "bin/python", "-c", USE)[1]
+
+    # Without the `dev` extra, nothing else holds back the versions of the `text` extra.
+    install(tmp_path, f"{wheel}[text]")
+    (tmp_path / "in.txt").write_text("the dog bites the man")
+    folder = DATA / "format_1" / "translator"
+    assert "der Hund bei" in call(tmp_path, "bin/keras-pe", "translate", folder, "in.txt")[1]
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
