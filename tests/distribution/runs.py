@@ -153,7 +153,7 @@ def on_tensorflow():
             # Tracing is slow, the more so for four replicas of the largest model.
             with strategy.scope():
                 model = compiled(name, run_eagerly=kind == "one" or name == "Seq2SeqTransformer")
-            results[kind, name] = train(model)
+            results[kind, name] = train(model, epochs=1)
             if name == "CausalLM":
                 results[kind, name].update(use(model))
         for reduction in REDUCTIONS:
