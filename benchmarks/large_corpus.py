@@ -38,10 +38,10 @@ def measure(folder: Path, steps: int) -> dict[str, float]:
     """Preparation ends when the model is built and training is about to begin."""
     import keras
 
-    from keras_pe.cli import _keep_freed_memory
+    from keras_pe.cli.process import keep_freed_memory
     from keras_pe.text import train
 
-    _keep_freed_memory()  # As the command line does.
+    keep_freed_memory()  # As the command line does.
     started, seen = time.monotonic(), {}
     ready = keras.callbacks.LambdaCallback(
         on_train_begin=lambda _: seen.update(

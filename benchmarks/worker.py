@@ -53,9 +53,9 @@ def set_up(backend: str, keep_memory: bool) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Standard output is for the tables.
     if keep_memory:
-        from keras_pe.cli import _keep_freed_memory
+        from keras_pe.cli.process import keep_freed_memory
 
-        _keep_freed_memory()
+        keep_freed_memory()
 
 
 def start(task: Task) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import os
 
 # The tests compile thousands of tiny programs, and optimizing those takes longer than running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Or the commands write to the home folder.
 
 import keras
 import pytest

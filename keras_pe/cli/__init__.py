@@ -1,13 +1,11 @@
 """The `keras-pe` command: argument parsing and printing only."""
 
-import contextlib
-import ctypes
 import io
 import os
 import sys
 from collections.abc import Sequence
 
-from keras_pe.cli import commands, display
+from keras_pe.cli import commands, display, process
 from keras_pe.cli.parser import build_parser
 from keras_pe.installation import MissingPackageError
 
@@ -18,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = getattr(commands, options.pop("command"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    _keep_freed_memory()
+    process.keep_freed_memory()
     try:
         with display.messages():
             command(**options)
@@ -31,12 +29,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _keep_freed_memory() -> None:
-    """Has glibc reuse large blocks, which it would otherwise map and zero on every step."""
-    if sys.platform == "linux":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        with contextlib.suppress(AttributeError):  # Other C libraries have no `mallopt`.
-            for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-                ctypes.CDLL(None).mallopt(option, value)

@@ -10,6 +10,7 @@ import numpy as np
 
 import keras_pe as pe
 from keras_pe.cli.display import progress_bar
+from keras_pe.cli.process import keep_compiled_programs
 from keras_pe.cli.training import train as train
 
 
@@ -32,6 +33,7 @@ def demo(out: str | None = None, **options: Any) -> None:
 def translate(
     model_folder: str, file: str | None = None, attention: str | None = None, **options: Any
 ) -> None:
+    keep_compiled_programs()
     translator, piped = pe.text.Translator.load(model_folder), file in (None, "-")
     if piped:
         lines = pe.text.read_lines(sys.stdin.buffer, "standard input")
@@ -51,6 +53,7 @@ def translate(
 
 
 def evaluate(**options: Any) -> None:
+    keep_compiled_programs()
     scores = pe.text.evaluate(**options)
     print(f"BLEU {scores.bleu:.2f}\nchrF {scores.chrf:.2f}")
     print(f"{scores.sentences:,} sentences, {scores.bleu_signature}")

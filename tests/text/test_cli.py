@@ -11,7 +11,7 @@ from sacrebleu import corpus_bleu
 import keras_pe as pe
 from keras_pe.cli import main
 from keras_pe.text.demo_corpus import demo_pairs
-from tests.helpers import DATA
+from tests.helpers import BACKEND, DATA, python
 
 FOLDER = DATA / "format_1" / "translator"
 TINY = ["--steps", "2", "--num-layers", "1", "--hidden-dim", "8", "--intermediate-dim", "8"]
@@ -145,3 +145,24 @@ def test_demo(tmp_path, capsys):
     assert status == 0 and all(f"{a}  ->  {b}" in out for a, b in BITES.items())
     assert float(out.split("unseen sentences: ")[1].split("%")[0]) >= 95
     assert (tmp_path / "demo" / "saved_model" / "saved_model.pb").is_file()
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="only JAX keeps compiled programs")
+def test_translate_reads_its_compiled_programs_from_the_cache_folder(tmp_path):
+    (tmp_path / "in.txt").write_text("the dog bites the man\n")
+    program = """
+import jax
+from keras_pe.cli import main
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
+for _ in range(2):
+    hits.clear()
+    main(["translate", *sys.argv[1:]])
+    jax.clear_caches()
+print(any(hits))
+"""
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "true"}
+    output = python(program, FOLDER, tmp_path / "in.txt", PYTHONUTF8="1", **settings)
+    assert output.splitlines() == ["der Hund beißt den Mann"] * 2 + ["True"]
+    assert list((tmp_path / "keras-pe").glob("jit_stateless*"))
