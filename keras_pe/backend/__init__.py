@@ -1,15 +1,18 @@
 """What differs between TensorFlow, JAX and PyTorch in layers, models and generation."""
 
+from keras_pe.backend.inference import compile_function, once_per_call, overlapped, overlaps
 from keras_pe.backend.losses import cross_entropy
 from keras_pe.backend.operations import (
-    activate,
+    alias,
     cast,
     fused_attention,
     has_fused_attention,
     indices,
+    inner_products,
     keep,
     layer_norm,
     linear,
+    masked,
     overwrite,
     reshape,
     running_max,
@@ -17,15 +20,16 @@ from keras_pe.backend.operations import (
     spliced,
     swap_heads,
     take,
+    where,
 )
-from keras_pe.backend.randomness import exceeds, random_words
+from keras_pe.backend.randomness import dropout_factors, random_words
 from keras_pe.backend.recomputing import map_recomputed
+from keras_pe.backend.reductions import highest, logsumexp, peak, top_k
 from keras_pe.backend.tensors import (
     COMPILES,
     NAME,
     Shape,
     Tensor,
-    compile_function,
     dtype_of,
     is_float,
     is_inferring_shapes,
@@ -44,15 +48,17 @@ __all__ = [
     "NAME",
     "Shape",
     "Tensor",
-    "activate",
+    "alias",
     "cast",
     "compile_function",
     "cross_entropy",
+    "dropout_factors",
     "dtype_of",
-    "exceeds",
     "fused_attention",
     "has_fused_attention",
+    "highest",
     "indices",
+    "inner_products",
     "is_float",
     "is_inferring_shapes",
     "is_ragged",
@@ -61,9 +67,15 @@ __all__ = [
     "known",
     "layer_norm",
     "linear",
+    "logsumexp",
     "map_recomputed",
+    "masked",
     "on_cpu",
+    "once_per_call",
+    "overlapped",
+    "overlaps",
     "overwrite",
+    "peak",
     "random_words",
     "reshape",
     "running_max",
@@ -74,5 +86,7 @@ __all__ = [
     "swap_heads",
     "take",
     "to_numpy",
+    "top_k",
+    "where",
     "wide",
 ]

@@ -4,35 +4,41 @@ from typing import Any
 
 from keras import ops
 
+from keras_pe.backend.memory import chunks, large_empty
 from keras_pe.backend.tensors import NAME, Tensor
 
 if NAME == "torch":
     import torch
 
     class _Fused(torch.autograd.Function):
-        """Autograd would make six tensors of the logits' size. This makes two."""
+        """Autograd would make six tensors of the logits' size. This makes only the gradient."""
 
         @staticmethod
         def forward(context: Any, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-            log_probs = torch.log_softmax(logits, -1)
-            context.save_for_backward(log_probs, labels)
-            context.smoothing = smoothing
-            return -_expected(log_probs, log_probs.gather(-1, labels), smoothing)
+            context.save_for_backward(logits, labels)
+            context.smoothing, scores = smoothing, []
+            for part, chosen in chunks(logits, labels):
+                log_probs = torch.log_softmax(part, -1)
+                scores.append(_expected(log_probs, log_probs.gather(-1, chosen), smoothing))
+            return -torch.cat(scores)
 
         @staticmethod
         @torch.autograd.function.once_differentiable
         def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-            (log_probs, labels), smoothing = context.saved_tensors, context.smoothing
-            error = log_probs.exp().sub_(smoothing / log_probs.shape[-1])
-            error.scatter_add_(-1, labels, torch.full_like(error[..., :1], smoothing - 1))
-            return error.mul_(upstream[..., None]), None, None
+            (logits, labels), smoothing = context.saved_tensors, context.smoothing
+            error, weights = large_empty(logits.shape, logits), upstream[:, None]
+            error = torch.empty_like(logits) if error is None else error
+            for part, weight, out in chunks(logits, weights, error):
+                torch.softmax(part, -1, out=out).sub_(smoothing / part.shape[-1]).mul_(weight)
+            return error.scatter_add_(-1, labels, weights * (smoothing - 1)), None, None
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """The loss of each integer label, which must be in range."""
     labels = ops.expand_dims(labels, -1)
     if NAME == "torch":
-        return _Fused.apply(logits, labels.long(), smoothing)
+        rows = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1, 1).long()
+        return _Fused.apply(*rows, smoothing).reshape(labels.shape[:-1])
     chosen = ops.take_along_axis(logits, labels, axis=-1)
     return ops.logsumexp(logits, axis=-1) - _expected(logits, chosen, smoothing)
 

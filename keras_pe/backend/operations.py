@@ -7,7 +7,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pe.backend.tensors import NAME, Shape, Tensor, is_static, is_tracing_for_onnx, size
+from keras_pe.backend.inference import once_per_call
+from keras_pe.backend.memory import is_plain_on_cpu, large_empty
+from keras_pe.backend.tensors import (
+    NAME,
+    Shape,
+    Tensor,
+    is_static,
+    is_tracing_for_onnx,
+    shape,
+    size,
+)
 
 if NAME == "jax":
     import jax
@@ -22,16 +32,17 @@ def indices(count: Any) -> Tensor:
     return jax.lax.iota("int32", count) if NAME == "jax" else ops.arange(count, dtype="int32")
 
 
-def cast(x: Tensor | keras.Variable, like: Tensor) -> Tensor:
-    """`x` in the dtype of `like`. On torch the checks of `ops.cast` outlast a small product."""
+def cast(x: Tensor | keras.Variable, dtype: Any) -> Tensor:
+    """To the `dtype` of a tensor. On torch the checks of `ops.cast` outlast a small product."""
     if NAME != "torch":
-        return ops.cast(x, like.dtype)
-    return (x.value if isinstance(x, keras.Variable) else x).to(like.dtype)
+        return ops.cast(x, dtype)
+    x = x.value if isinstance(x, keras.Variable) else x
+    return x if x.dtype == dtype else x.to(dtype)
 
 
-def reshape(x: Tensor, shape: Shape) -> Tensor:
+def reshape(x: Tensor, sizes: Shape) -> Tensor:
     """`ops.reshape`, without its checks on torch."""
-    return x.reshape(shape) if NAME == "torch" else ops.reshape(x, shape)
+    return x.reshape(sizes) if NAME == "torch" else ops.reshape(x, sizes)
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -40,15 +51,38 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return ops.take(x, indices, axis=axis)
     x, indices = (v if torch.is_tensor(v) else ops.convert_to_tensor(v) for v in (x, indices))
     axis %= x.dim()
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    return x.index_select(axis, indices.reshape(-1)).reshape(shape)
+    sizes = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return x.index_select(axis, indices.reshape(-1)).reshape(sizes)
+
+
+def where(condition: Tensor, x: Tensor | float, y: Tensor | float) -> Tensor:
+    """`ops.where` for operands of one dtype. A Python number takes the other's."""
+    return torch.where(condition, x, y) if NAME == "torch" else ops.where(condition, x, y)
 
 
 def keep(condition: Tensor, x: Tensor) -> Tensor:
-    """`x` where `condition` holds, else zero."""
-    if NAME == "torch":
-        return torch.where(condition, x, 0)
-    return ops.where(condition, x, ops.cast(0, x.dtype))
+    """`x` where `condition` holds, else zero, even for NaN and infinity."""
+    if NAME != "torch":
+        return ops.where(condition, x, ops.cast(0, x.dtype))
+    if is_plain_on_cpu(x, condition):
+        # There `where` is not vectorized, and takes longer than these checks.
+        if condition.all():
+            return x
+        if x.detach().sum().isfinite():
+            return x * condition.to(x.dtype)
+    return torch.where(condition, x, 0)
+
+
+def masked(scores: Tensor, visible: Tensor, hidden: float, finite: bool) -> Tensor:
+    """`scores`, with `hidden` where they are not `visible`. That value swallows any finite one."""
+    if NAME == "torch" and finite:  # Adding is vectorized, and its gradient costs nothing.
+        return scores + torch.where(visible, 0.0, hidden)
+    return ops.where(visible, scores, ops.cast(hidden, scores.dtype))
+
+
+def alias(x: Tensor) -> Tensor:
+    """A new tensor object with the value of `x`, and on torch with its memory."""
+    return x.view_as(x) if NAME == "torch" else ops.copy(x)
 
 
 def swap_heads(x: Tensor) -> Tensor:
@@ -81,10 +115,18 @@ def spliced(buffer: Tensor, start: int | Tensor, update: Tensor, axis: int) -> T
     return ops.where(inside, ops.take(update, rows, axis=axis), buffer)
 
 
-def overwrite(buffer: Tensor, start: Tensor, update: Tensor, axis: int) -> Tensor:
-    """As `spliced`, but in place where possible, so the old `buffer` is used up."""
+def overwrite(buffer: Tensor, start: int | Tensor, update: Tensor, axis: int) -> Tensor:
+    """As `spliced`, but in place where possible, so the old `buffer` is used up.
+
+    On torch a buffer that is too short grows, and holds anything after the update.
+    """
     if NAME == "torch":
-        buffer.narrow(axis, int(start), update.shape[axis]).copy_(update)
+        end, sizes = start + update.shape[axis], list(buffer.shape)
+        if end > sizes[axis]:
+            sizes[axis] = end + max(end, 15 * update.shape[axis])
+            old, buffer = buffer, buffer.new_empty(sizes)
+            buffer.narrow(axis, 0, old.shape[axis]).copy_(old)
+        buffer.narrow(axis, start, update.shape[axis]).copy_(update)
         return buffer
     if None in tuple(buffer.shape):
         return spliced(buffer, start, update, axis)
@@ -92,28 +134,54 @@ def overwrite(buffer: Tensor, start: Tensor, update: Tensor, axis: int) -> Tenso
     return ops.slice_update(buffer, starts, update)
 
 
-def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ kernel + bias` over the last axis of `x`, as one flat matrix product."""
-    if NAME == "torch":
-        return torch.nn.functional.linear(x, kernel.T, bias)
+def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: Any = None) -> Tensor:
+    """`activation(x @ kernel + bias)` over the last axis of `x`, as one flat matrix product."""
     if NAME == "jax" and not is_static(*x.shape):  # ONNX export cannot undo the flattening.
-        return x @ kernel if bias is None else x @ kernel + bias
-    y = ops.reshape(x, (-1, kernel.shape[0])) @ kernel
-    return ops.reshape(y if bias is None else y + bias, (*ops.shape(x)[:-1], kernel.shape[1]))
+        return _activated(activation, x @ kernel if bias is None else x @ kernel + bias)
+    flat = reshape(x, (-1, kernel.shape[0]))
+    if NAME != "torch":
+        y = flat @ kernel if bias is None else flat @ kernel + bias
+    elif (y := large_empty((flat.shape[0], kernel.shape[1]), flat, kernel, bias)) is not None:
+        y = y.addmm_(flat, kernel, beta=0) if bias is None else y.copy_(bias).addmm_(flat, kernel)
+    else:
+        y = flat @ kernel if bias is None else torch.addmm(bias, flat, kernel)
+    return reshape(_activated(activation, y), (*shape(x)[:-1], kernel.shape[1]))
 
 
-def layer_norm(x: Tensor, gamma: Any, beta: Any, epsilon: float) -> Tensor:
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """The product of each row of `left` with each row of `right`, as matrices or rank-4 stacks."""
+    if NAME == "torch":
+        return left @ right.transpose(2, 3) if left.dim() == 4 else linear(left, right.T)
+    stack = "bh" if len(left.shape) == 4 else ""
+    if NAME == "tensorflow" and left.shape[-2] == 1 and is_static(*left.shape, *right.shape):
+        # With a single row on the left, its XLA copies all of `right` to transpose it.
+        column = tf.matmul(right, tf.reshape(left, (*left.shape[:-2], -1, 1)))
+        return tf.reshape(column, (*left.shape[:-1], right.shape[-2]))
+    return ops.einsum(f"{stack}qd,{stack}kd->{stack}qk", left, right)
+
+
+def layer_norm(x: Tensor, layer: keras.layers.LayerNormalization) -> Tensor:
     """Layer normalization over the last axis, computed in float32 at least."""
     if NAME != "torch":
-        return ops.layer_normalization(x, gamma, beta, epsilon=epsilon)
+        return ops.layer_normalization(x, layer.gamma, layer.beta, epsilon=layer.epsilon)
     # Keras's version reads the width from `x`, which ONNX export cannot follow.
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    scale, shift = (v if v is None else v.value.to(dtype) for v in (gamma, beta))
-    normalized = torch.nn.functional.layer_norm(x.to(dtype), gamma.shape, scale, shift, epsilon)
-    return normalized.to(x.dtype)
+    dtype, *arguments = _norm_arguments(layer, x.dtype)
+    return cast(torch.layer_norm(cast(x, dtype), *arguments), x.dtype)
 
 
-def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+@once_per_call
+def _norm_arguments(layer: keras.layers.LayerNormalization, dtype: Any) -> tuple[Any, ...]:
+    dtype = torch.promote_types(dtype, torch.float32)
+    scale, shift = (v if v is None else cast(v, dtype) for v in (layer.gamma, layer.beta))
+    return dtype, layer.gamma.shape, scale, shift, layer.epsilon
+
+
+def _activated(activation: Callable[[Tensor], Tensor] | None, x: Tensor) -> Tensor:
+    """Uses up `x`."""
+    if activation is None or activation is keras.activations.linear:
+        return x
+    if NAME == "torch" and activation is keras.activations.relu:
+        return x.relu_()
     if NAME == "tensorflow" and activation is keras.activations.gelu:
         return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))  # ONNX lacks the `erfc` of TensorFlow's.
     return activation(x)

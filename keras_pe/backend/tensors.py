@@ -1,6 +1,6 @@
 """What can be known about a tensor and the graph that it is in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -78,8 +78,9 @@ def is_ragged(x: Any) -> bool:
 
 
 def on_cpu(x: Tensor) -> bool:
+    """Only torch looks at `x`. The other backends use an accelerator if they have one."""
     if NAME == "torch":
-        return x.device.type == "cpu"
+        return x.is_cpu
     if NAME == "jax":
         return jax.default_backend() == "cpu"
     return not (tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("TPU"))
@@ -93,18 +94,3 @@ def is_inferring_shapes() -> bool:
 def is_tracing_for_onnx() -> bool:
     """Whether torch is recording a graph for ONNX, which lacks some of its operations."""
     return NAME == "torch" and torch.jit.is_tracing()
-
-
-def compile_function(function: Callable[..., Any], variables: Sequence[Any]) -> Callable[..., Any]:
-    """Compiles an inference function that reads `variables` afresh on every call."""
-    if NAME == "tensorflow":
-        return tf.function(function, jit_compile=True, autograph=False)
-    if NAME == "jax":
-
-        @jax.jit
-        def stateless(values: list[Tensor], *arguments: Any) -> Any:
-            with keras.StatelessScope(state_mapping=list(zip(variables, values, strict=True))):
-                return function(*arguments)
-
-        return lambda *arguments: stateless([v.value for v in variables], *arguments)
-    return torch.no_grad()(function) if NAME == "torch" else function

@@ -92,12 +92,16 @@ class Generator:
         run = self._compiled(loop, "run")
         outputs: list[np.ndarray] = []
         scores: list[float] = []
-        for rows, request in self._requests(loop, prompts, sources, max_new_tokens, seed, copies):
-            part, part_scores, failed = (backend.to_numpy(x)[:rows] for x in run(request))
+
+        def decode(batch: tuple[int, Request]) -> list[np.ndarray]:
+            return [backend.to_numpy(x)[: batch[0]] for x in run(batch[1])]
+
+        batches = self._requests(loop, prompts, sources, max_new_tokens, seed, copies)
+        for part, part_scores, failed in backend.overlapped(decode, batches):
             _check_finite(failed)
             # With fewer possible hypotheses than were asked for, the rest are empty.
             part = np.where(np.isfinite(part_scores)[..., None], part, -1)
-            outputs.extend(part[:, :best].reshape(rows * best, -1))
+            outputs.extend(part[:, :best].reshape(len(part) * best, -1))
             scores.extend(part_scores[:, :best].ravel())
         width = max((int((row >= 0).sum()) for row in outputs), default=0)
         tokens = np.full((len(outputs), width), -1, "int32")
@@ -132,11 +136,10 @@ class Generator:
         for step in range(MAX_NEW_TOKENS):
             columns = []
             for (rows, request), part in zip(batches, parts, strict=True):
-                if step and backend.to_numpy(part[1].search.done).all():
+                if backend.to_numpy(part[1].search.done).all():
                     columns.append(np.full(rows, -1, "int32"))
                     continue
-                if step:
-                    part[1] = advance(request, *part)
+                part[1] = advance(request, *part)
                 _check_finite(backend.to_numpy(part[1].failed)[:rows])
                 columns.append(backend.to_numpy(part[1].search.live.tokens)[:rows, 0, step])
             if all((column < 0).all() for column in columns):
@@ -150,7 +153,7 @@ class Generator:
     def _compiled(self, loop: Loop, method: str) -> Callable[..., Any]:
         # Quantizing, LoRA and rotary scaling change the graph; other weight changes do not.
         weights = tuple(map(id, self._model.weights))
-        return self._compile(loop.options, method, weights, *(r.scaling for r in self._rotaries))
+        return self._compile(loop.options, method, weights, *(r.scaling for r in self._rotaries))()
 
     def _compile_anew(self, options: SearchOptions, method: str, *_: Any) -> Callable[..., Any]:
         return backend.compile_function(getattr(self._loop(options), method), self._model.weights)
@@ -165,7 +168,8 @@ class Generator:
             sources = token_rows("sources", sources, self.pad_token_id)
         limits = checked_limits(limits, prompts, self.max_length)
         streams = random_streams(seed, len(prompts), copies) if loop.options.samples else None
-        return requests(prompts, sources, limits, streams, copies, self.pad_token_id or 0)
+        beams, pad = loop.options.num_beams, self.pad_token_id or 0
+        return requests(prompts, sources, limits, streams, copies, beams, pad)
 
 
 def _check_finite(failed: np.ndarray) -> None:

@@ -7,6 +7,7 @@ nothing is copied per beam and the cache is never reordered.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -15,9 +16,10 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
-from keras_pe.generation import constraints
+from keras_pe.generation import constraints, storage
+from keras_pe.generation.candidates import IMPOSSIBLE, best_tokens, pick, without
 from keras_pe.generation.options import SearchOptions
-from keras_pe.generation.search import IMPOSSIBLE, Search, beam_step, begin, pick, single_step
+from keras_pe.generation.search import Search, beam_step, begin, single_step
 from keras_pe.layers.decoding_cache import DecodingCache, Pair
 from keras_pe.layers.masks import read_mask, with_mask
 from keras_pe.layers.positions import resolve_positions
@@ -75,13 +77,15 @@ class Loop:
     def _run_shrinking(self, request: Request, fixed: Fixed, state: State) -> Any:
         """Sets finished rows aside, which only a loop without fixed shapes can do."""
         rows, order, results = np.arange(len(request.limits)), [], []
-        while len(rows):
+        while True:
             done = backend.to_numpy(state.search.done)
             if done.mean() < _WORTH_DROPPING:
                 state = self.advance(request, fixed, state)
                 continue
             order.append(rows[done])
             results.append(_rows((*state.search.finished, state.failed), np.flatnonzero(done)))
+            if done.all():
+                break
             masks = [read_mask(x) if ops.is_tensor(x) else None for x in fixed.context]
             request, fixed, state, masks = _rows(
                 (request, fixed, state, masks), np.flatnonzero(~done)
@@ -95,89 +99,125 @@ class Loop:
         return _rows(joined, np.argsort(np.concatenate(order)))
 
     def start(self, request: Request) -> tuple[Fixed, State]:
-        """Reads source and prompt in one pass each, and chooses the first token."""
+        """Reads source and prompt in one pass each.
+
+        The first step reads the prompt's last token again. So tokens are chosen in one place only,
+        and XLA drops the pass over a lone start token, which together halve the time to compile.
+        """
         beams, real = self.options.num_beams, request.prompt_mask
         context = () if self.encode is None else tuple(self.encode(*request.source))
-        positions = resolve_positions(None, padding_mask=real)
-        slots = ops.arange(ops.shape(real)[1], dtype="int32")
-        cache = DecodingCache(positions, positions, real, lambda _, new: new)
-        hidden = self.step(request.prompt, cache, *context)
-        if not cache.own_pairs:
-            raise ValueError("`step` must pass its cache to `TransformerDecoder.decode`.")
-        last = ops.max(ops.where(real, slots, 0), axis=1, keepdims=True)
-        logits = self.head(ops.take_along_axis(hidden, ops.expand_dims(last, -1), axis=1))
+        positions, kept = resolve_positions(None, padding_mask=real), _prompt_slots(request)
+        cache = DecodingCache(positions, positions, prompt_mask=real)
+        if backend.COMPILES or kept:
+            self._feed(request.prompt, cache, context)
+        slots = backend.indices(ops.shape(real)[1])
+        last = ops.max(backend.where(real, slots, 0), axis=1, keepdims=True)
+        lengths = ops.sum(ops.cast(real, "int32"), axis=1, keepdims=True)
 
         steps = ops.shape(request.uniforms)[1]
-        room = steps * beams
-        lengths = ops.sum(ops.cast(real, "int32"), axis=1, keepdims=True)
-        later = lengths + ops.floor_divide(ops.arange(room, dtype="int32"), beams)
-        fixed = Fixed(context, cache.source_pairs, ops.concatenate([positions, later], 1), lengths)
-        seen = ops.concatenate([real, ops.zeros_like(later, dtype="bool")], axis=1)
+        later = lengths - 1 + backend.indices(steps * beams) // beams
+        key_positions = ops.concatenate([positions[:, :kept], later], 1)
+        earlier = (real & (slots < last))[:, :kept]
+        seen = ops.concatenate([earlier, ops.zeros_like(later, dtype="bool")], axis=1)
         state = State(
             ops.convert_to_tensor(0, "int32"),
-            begin(request.limits, beams, steps),
+            begin(ops.take_along_axis(request.prompt, last, axis=1), request.limits, beams, steps),
             ops.stack([seen] * beams, axis=1),
-            [(_extended(keys, room), _extended(values, room)) for keys, values in cache.own_pairs],
+            [storage.with_room(pair, kept, steps * beams) for pair in cache.own_pairs],
             ops.zeros_like(request.limits, dtype="bool"),
         )
-        return fixed, self._choose(request, state, ops.concatenate([logits] * beams, axis=1))
+        return Fixed(context, cache.source_pairs, key_positions, lengths), state
 
     def advance(self, request: Request, fixed: Fixed, state: State) -> State:
         """Feeds the newest token of every beam, and chooses the next."""
-        beams = self.options.num_beams
-        first = backend.size(request.prompt, 1) + (state.step - 1) * beams
-        slots = ops.arange(ops.shape(state.visible)[2], dtype="int32")
-        own = ops.equal(slots - first, ops.expand_dims(ops.arange(beams, dtype="int32"), 1))
+        beams, limits = self.options.num_beams, request.limits
+        step = state.step if backend.COMPILES else int(state.step)
+        first = _prompt_slots(request) + step * beams
+        slots = backend.indices(backend.shape(state.visible)[2])
+        visible = state.visible | (slots - first == backend.indices(beams)[:, None])
         # A row that is done goes on computing, so it must stay within its own positions.
-        taken = ops.maximum(ops.minimum(state.step, request.limits - 1), 0)
-        position = fixed.prompt_lengths + ops.expand_dims(taken, 1) - 1
-        visible = state.visible | own
+        taken = backend.where(limits > step, step, limits - 1)
+        position = fixed.prompt_lengths + backend.where(taken > 0, taken, 0)[:, None] - 1
+        used = None if backend.COMPILES else first + beams
         cache = DecodingCache(
-            position + ops.zeros_like(state.search.last),
-            fixed.key_positions,
-            visible,
-            lambda stored, new: backend.overwrite(stored, first, new, axis=2),
-            list(state.pairs),
-            list(fixed.source_pairs),
-            None if backend.COMPILES else int(first) + beams,
+            position + 0 * state.search.last,
+            fixed.key_positions[:, :used],
+            visible=visible[:, :, :used],
+            own_pairs=list(state.pairs),
+            source_pairs=fixed.source_pairs,  # Filled here, if `start` made no pass.
+            join=partial(storage.join, first),
         )
-        logits = self.head(self.step(state.search.last, cache, *fixed.context))
+        logits = self.head(self._feed(state.search.last, cache, fixed.context))
         state = state._replace(visible=visible, pairs=cache.own_pairs)
-        return self._choose(request, state, logits)
+        return self._choose(request, state, ops.cast(logits, "float32"))
+
+    def _feed(self, token_ids: Tensor, cache: DecodingCache, context: tuple[Tensor, ...]) -> Tensor:
+        hidden = self.step(token_ids, cache, *context)
+        if not cache.own_pairs:
+            raise ValueError("`step` must pass its cache to `TransformerDecoder.decode`.")
+        return hidden
 
     def _choose(self, request: Request, state: State, logits: Tensor) -> State:
         options, step, visible = self.options, state.step, state.visible
-        log_probs, broken = self._log_probs(request, state, ops.cast(logits, "float32"))
+        gains, ids, broken = self._candidates(request, state, logits)
         if options.num_beams > 1:
-            search, parents = beam_step(state.search, log_probs, step, request.limits, options)
+            search, parents = beam_step(state.search, gains, ids, step, request.limits, options)
             visible = pick(visible, parents)
         else:
-            uniform = ops.take(request.uniforms, step, axis=1) if options.samples else None
-            search = single_step(state.search, log_probs, step, request.limits, uniform, options)
+            search = single_step(state.search, gains, ids, step, request.limits, options)
         failed = state.failed | (broken & ~state.search.done)
         search = search._replace(done=search.done | failed)
         return State(step + 1, search, visible, state.pairs, failed)
 
-    def _log_probs(self, request: Request, state: State, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities with barred tokens at minus infinity, and which rows hold a NaN."""
+    def _candidates(
+        self, request: Request, state: State, logits: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-probabilities and ids of each beam's best tokens, and which rows hold a NaN."""
         options, vocabulary = self.options, logits.shape[-1]
         end = arguments.optional_integer("end_token_id", options.end_token_id, 0, vocabulary - 1)
-        ids = ops.arange(vocabulary, dtype="int32")
-        barred = ops.equal(ids, -1 if self.pad_token_id in (None, end) else self.pad_token_id)
-        if end is not None and options.min_new_tokens:
-            barred = barred | (ops.equal(ids, end) & (state.step < options.min_new_tokens))
+        pad = None if self.pad_token_id == end else self.pad_token_id
+        logits, barred = self._constrained(request, state, logits)
+        # Scores that nobody reads need no normalizing.
+        scored = options.return_scores or options.num_beams > 1
+        total = backend.logsumexp(logits) if scored else backend.peak(logits)
+        broken = ~ops.all(abs(total) < np.inf, axis=1)
+        logits = logits if barred is None else backend.where(barred, IMPOSSIBLE, logits)
+        logits = backend.reshape(logits, (-1, vocabulary))
+        if options.samples:
+            logits, uniform = without(logits, pad), ops.take(request.uniforms, state.step, axis=1)
+            settings = options.temperature, options.top_k, options.top_p
+            ids = constraints.sample(logits, uniform, *settings)[:, None]
+            best = pick(logits, ids)
+        else:
+            # Each beam's best tokens, one to spare for the end token, hold the best of all.
+            count = 1 if options.num_beams == 1 else min(options.num_beams + 1, vocabulary)
+            best, ids = best_tokens(logits, count, pad)
+        return best - backend.reshape(total, (-1, 1)), ids, broken
+
+    def _constrained(
+        self, request: Request, state: State, logits: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The logits after the repetition penalty, and which tokens the options bar, if any."""
+        options, (_, beams, vocabulary), barred = self.options, logits.shape, None
+        if options.end_token_id is not None and options.min_new_tokens:
+            early = state.step < options.min_new_tokens
+            barred = (backend.indices(vocabulary) == options.end_token_id) & early
         if options.repetition_penalty != 1 or options.no_repeat_ngram_size:
             prompt = ops.where(request.prompt_mask, request.prompt, -1)
-            prompts = ops.stack([prompt] * options.num_beams, axis=1)
+            prompts = ops.stack([prompt] * beams, axis=1)
             history = ops.concatenate([prompts, state.search.live.tokens], axis=2)
             if options.repetition_penalty != 1:
                 logits = constraints.penalize_repeats(logits, history, options.repetition_penalty)
             if size := options.no_repeat_ngram_size:
                 length = prompt.shape[1] + state.step
-                barred = barred | constraints.repeats_ngram(history, length, size, vocabulary)
-        total = ops.logsumexp(logits, axis=-1, keepdims=True)
-        broken = ~ops.all(ops.isfinite(total), axis=(1, 2))
-        return ops.where(barred, IMPOSSIBLE, logits - total), broken
+                repeats = constraints.repeats_ngram(history, length, size, vocabulary)
+                barred = repeats if barred is None else barred | repeats
+        return logits, barred
+
+
+def _prompt_slots(request: Request) -> int | Tensor:
+    """How many slots of the cache hold the prompt."""
+    return 0 if request.prompt.shape[1] == 1 else backend.size(request.prompt, 1)
 
 
 def _rows(tensors: Any, indices: np.ndarray) -> Any:
@@ -188,8 +228,3 @@ def _rows(tensors: Any, indices: np.ndarray) -> Any:
         return backend.take(x, chosen, axis=0) if getattr(x, "ndim", 0) else x
 
     return keras.tree.map_structure(select, tensors)
-
-
-def _extended(cache: Tensor, slots: Any) -> Tensor:
-    batch, heads, _, head_dim = ops.shape(cache)
-    return ops.concatenate([cache, ops.zeros((batch, heads, slots, head_dim), cache.dtype)], 2)

@@ -14,6 +14,8 @@ from keras_pe.generation.prompts import Rows
 
 #: Larger batches are decoded in parts, which bounds memory and the number of compiled shapes.
 MAX_ROWS = 256
+#: So many sequences keep a core busy with products, and so are worth a thread of their own.
+FULL_PART = 64
 _SHORTEST = 16
 
 
@@ -42,16 +44,21 @@ def requests(
     limits: np.ndarray,
     streams: list[list[int]] | None,
     copies: int,
+    beams: int,
     pad: int,
 ) -> Iterator[tuple[int, Request]]:
     """Batches that hold each row `copies` times, each with its number of real rows."""
     if sources is not None and len(sources) != len(prompts):
         raise ValueError(f"There are {len(sources)} sources for {len(prompts)} prompts.")
     total = len(prompts) * copies
-    for first in range(0, total, MAX_ROWS):
-        count = min(MAX_ROWS, total - first)
+    size = min(MAX_ROWS, _rounded(total))
+    if backend.overlaps() and size * beams >= 2 * FULL_PART and 1 < total <= MAX_ROWS:
+        size //= 2
+    for first in range(0, total, size):
+        count = min(size, total - first)
         # Rows past `count` only round the shape. Their limit of 0 makes them done at once.
-        rows = (first + np.arange(_rounded(count)) % count) // copies
+        padded = size if backend.COMPILES and total <= MAX_ROWS else _rounded(count)
+        rows = (first + np.arange(padded) % count) // copies
         row_limits = np.where(np.arange(len(rows)) < count, limits[rows], np.int32(0))
         uniforms = np.zeros((len(rows), _rounded(int(row_limits.max()), _SHORTEST)), "float32")
         for draws, stream in zip(uniforms, (streams or [])[first : first + count], strict=False):

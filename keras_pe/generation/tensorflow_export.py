@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_pe.backend import Tensor
 from keras_pe.generation.loop import Request
-from keras_pe.layers.decoding_cache import DecodingCache
+from keras_pe.layers.decoding_cache import DecodingCache, Pair
 
 _IDS = tf.TensorSpec((None, None), tf.int32, "token_ids")
 
@@ -29,7 +29,7 @@ def write_saved_model(model: keras.Model, path: Path, num_beams: int, early_stop
 
 
 def _generate_function(model: keras.Model, **options: Any) -> Callable[..., Any]:
-    loop, a = model.generator.loop(**options), model.architecture
+    loop, a = model.generator.loop(return_scores=True, **options), model.architecture
     filler = (a.end_token_id or 0) if a.pad_token_id is None else a.pad_token_id
     signature = [_IDS, tf.TensorSpec((), tf.int32, "max_new_tokens")]
 
@@ -68,10 +68,14 @@ def write_onnx(model: keras.Model, path: Path) -> None:
         cache = ops.cast(cache, model.compute_dtype)
         return [(cache[layer, 0], cache[layer, 1]) for layer in range(a.num_layers)]
 
+    def appended(stored: Pair, new: Pair) -> tuple[Pair, Pair]:
+        keys, values = (ops.concatenate(parts, axis=2) for parts in zip(stored, new, strict=True))
+        return (keys, values), (keys, values)
+
     def encoder(token_ids: Tensor) -> dict[str, Tensor]:
         # A first step computes the cross-attention keys; the rest of it is pruned away.
         mask, (start, real) = _real(model, token_ids), _start(model, tf.shape(token_ids)[0])
-        cache = DecodingCache(start * 0, start * 0, real[:, None], lambda _, new: new)
+        cache = DecodingCache(start * 0, start * 0, visible=real[:, None])
         decoder.decode(start, cache, model.encoder(token_ids, mask), mask)
         return {"source_cache": stacked(cache.source_pairs), "source_mask": mask}
 
@@ -82,10 +86,10 @@ def write_onnx(model: keras.Model, path: Path) -> None:
         step = DecodingCache(
             slots[:, -1:],
             slots,
-            slots[:, None] >= 0,
-            lambda stored, new: ops.concatenate([stored, new], axis=2),
-            unstacked(cache),
-            unstacked(source_cache),
+            visible=slots[:, None] >= 0,
+            own_pairs=unstacked(cache),
+            source_pairs=unstacked(source_cache),
+            join=appended,
         )
         unused = ops.zeros((1, 1, a.hidden_dim))
         logits = decoder.logits(decoder.decode(token_ids, step, unused, source_mask))

@@ -19,6 +19,8 @@ from keras_pe.layers.sublayers import fresh_initializer, project
 class Cache(Protocol):
     """Keys and values of one attention call, as `(batch, heads, slots, head_dim)`."""
 
+    hides_padding: bool  #: Whether it returns zeros for the keys and values of padding.
+
     def read(self) -> tuple[Tensor, Tensor] | None:
         """The keys and values, if this call is to use them as they are."""
 
@@ -88,7 +90,7 @@ class Attention(BaseLayer):
         stored = None if cache is None else cache.read()
         keys = values = queries  # Unused, if the cache has them already.
         if stored is None:
-            if cache is None and pattern.keys.mask is not None:
+            if pattern.keys.mask is not None and not (cache and cache.hides_padding):
                 # A weight of zero would not stop NaN or infinity in the padding.
                 source = backend.keep(ops.expand_dims(pattern.keys.mask, -1), source)
             keys = note("keys", project(self.key_dense, source))

@@ -16,7 +16,9 @@ from keras_pe.layers.position_scheme import PositionScheme
 
 #: Scores computed at a time: few on a CPU, so that they stay in its cache.
 CPU_BLOCK, ACCELERATOR_BLOCK = 2**20, 2**28
+#: Fewer queries make slow products. Blocks go down to a quarter of it to stay within `_CPU_MOST`.
 MIN_BLOCK_QUERIES = 128
+_CPU_MOST = 6 * 2**20
 #: Causal attention runs in this many stages, each over only the keys that it can see.
 _STAGES = 4
 
@@ -40,7 +42,7 @@ def attend(
     kernel = _Kernel(pattern, scheme, noise, note)
     if return_weights:
         attended, weights = kernel.by_products(queries, keys, values)
-        return attended, note("weights", _seeing_only(pattern.visible(), weights))
+        return attended, note("weights", _seeing_only(pattern, weights))
     size = _block_size(queries, keys)
     if size is None or (kernel.fuses(queries) and pattern.is_compact):
         return kernel.whole(queries, keys, values), None
@@ -63,12 +65,14 @@ class _Kernel:
             return self.by_products(queries, keys, values)[0]
         if self.pattern.is_plain:
             return backend.fused_attention(queries, keys, values, None, self.pattern.causal)
-        visible = self.pattern.visible()
-        return _seeing_only(visible, backend.fused_attention(queries, keys, values, visible, False))
+        attended = backend.fused_attention(queries, keys, values, self.pattern.visible(), False)
+        return _seeing_only(self.pattern, attended)
 
     def by_products(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         pattern, dtype, visible = self.pattern, backend.dtype_of(queries), self.pattern.visible()
-        scores = _grouped_product(queries * int(queries.shape[3]) ** -0.5, keys, "bhqd,bhkd->bhqk")
+        scores = _grouped_product(
+            queries * int(queries.shape[3]) ** -0.5, keys, backend.inner_products
+        )
         scores = self.note("scores", ops.cast(scores, backend.wide(dtype)))
         if self.scheme is not None:
             positions = pattern.queries.positions, pattern.keys.positions
@@ -77,10 +81,11 @@ class _Kernel:
         if pattern.bias is not None:
             scores = scores + ops.cast(pattern.bias, scores.dtype)
         if visible is not None:
-            scores = ops.where(visible, scores, ops.cast(HIDDEN, scores.dtype))
+            biased = self.scheme is not None or pattern.bias is not None
+            scores = backend.masked(scores, visible, HIDDEN, finite=not biased)
         weights = ops.cast(backend.softmax(self.note("masked scores", scores)), dtype)
         kept = weights if self.noise is None else self.noise.apply(weights)
-        return _seeing_only(visible, _grouped_product(kept, values, "bhqk,bhkd->bhqd")), weights
+        return _seeing_only(pattern, _grouped_product(kept, values, _weighted_sums)), weights
 
     def in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Tensor:
         """Attention in linear memory, also in the backward pass."""
@@ -122,17 +127,23 @@ def _block_size(queries: Tensor, keys: Tensor) -> int | None:
     if not backend.is_static(length, count) or length <= MIN_BLOCK_QUERIES:
         return None
     scores = (batch if isinstance(batch, int) else 8) * heads * length * count
-    blocks = -(-scores // (CPU_BLOCK if backend.on_cpu(queries) else ACCELERATOR_BLOCK))
-    blocks = min(blocks, length // MIN_BLOCK_QUERIES)
+    usual, most = (CPU_BLOCK, _CPU_MOST) if backend.on_cpu(queries) else (ACCELERATOR_BLOCK,) * 2
+    blocks = min(-(-scores // usual), length // MIN_BLOCK_QUERIES)
+    blocks = max(blocks, min(-(-scores // most), 4 * length // MIN_BLOCK_QUERIES))
     return -(-length // blocks) if blocks > 1 else None
 
 
-def _seeing_only(visible: Tensor | None, x: Tensor) -> Tensor:
+def _seeing_only(pattern: Pattern, x: Tensor) -> Tensor:
     """`x` with zeros for the queries that see no key."""
-    return x if visible is None else backend.keep(ops.any(visible, axis=-1, keepdims=True), x)
+    seeing = pattern.seeing()
+    return x if seeing is None else backend.keep(seeing, x)
 
 
-def _grouped_product(left: Tensor, right: Tensor, equation: str) -> Tensor:
+def _weighted_sums(weights: Tensor, values: Tensor) -> Tensor:
+    return ops.einsum("bhqk,bhkd->bhqd", weights, values)
+
+
+def _grouped_product(left: Tensor, right: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
     """A product in which consecutive heads of `left` share one head of `right`, uncopied."""
     heads, shared = int(left.shape[1]), int(right.shape[1])
     if heads != shared and not backend.is_static(*left.shape):
@@ -140,8 +151,8 @@ def _grouped_product(left: Tensor, right: Tensor, equation: str) -> Tensor:
         owners = np.arange(heads, dtype="int32") * shared // heads
         right, shared = backend.take(right, owners, axis=1), heads
     if heads == shared:
-        return ops.einsum(equation, left, right)
+        return multiply(left, right)
     batch, _, length, inner = ops.shape(left)
     stacked = ops.reshape(left, (batch, shared, heads // shared * length, inner))
-    product = ops.einsum(equation, stacked, right)
+    product = multiply(stacked, right)
     return ops.reshape(product, (batch, heads, length, ops.shape(product)[3]))

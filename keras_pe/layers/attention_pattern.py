@@ -1,6 +1,6 @@
 """Which keys each query sees, kept in compact form until the kernel asks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from keras import ops
@@ -39,6 +39,8 @@ class Pattern:
     window: int | None = None
     allowed: Tensor | None = None  #: Booleans, `(batch or 1, queries or 1, keys)`.
     bias: Tensor | None = None  #: `(batch or 1, heads or 1, queries or 1, keys)`.
+    reflexive: bool = False  #: Whether `allowed` is known to let each query see itself.
+    _masks: tuple[Tensor | None, Tensor | None] | None = field(default=None, init=False)
 
     @property
     def is_plain(self) -> bool:
@@ -70,6 +72,20 @@ class Pattern:
 
     def visible(self) -> Tensor | None:
         """Booleans `(batch or 1, heads or 1, queries or 1, keys)`, or None if all is visible."""
+        return self._made_once()[0]
+
+    def seeing(self) -> Tensor | None:
+        """Which queries see a key, with 1 as the last size, or None if all do."""
+        return self._made_once()[1]
+
+    def _made_once(self) -> tuple[Tensor | None, Tensor | None]:
+        if self._masks is None:
+            visible = self._visible()
+            all_see = visible is None or self.reflexive or (self.is_plain and self.bias is None)
+            self._masks = visible, None if all_see else ops.any(visible, axis=-1, keepdims=True)
+        return self._masks
+
+    def _visible(self) -> Tensor | None:
         queries, keys, seen = self.queries, self.keys, self.allowed
         if keys.mask is not None:
             seen = both(seen, _row(keys.mask))

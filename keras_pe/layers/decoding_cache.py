@@ -22,31 +22,44 @@ class DecodingCache:
 
     positions: Tensor
     key_positions: Tensor  #: `(batch, slots)`.
-    #: Booleans `(batch, new_tokens, slots)`; or for a prompt, which is causal, its padding mask.
-    visible: Tensor
-    #: Joins stored keys or values, None at first, with new ones.
-    join: Callable[[Tensor | None, Tensor], Tensor]
+    prompt_mask: Tensor | None = None  #: The padding mask of a prompt, whose pattern is causal.
+    visible: Tensor | None = None  #: For later steps, booleans `(batch, new_tokens, slots)`.
     #: Keys and values of self-attention and of cross-attention, in the order of the blocks.
     own_pairs: list[Pair] = field(default_factory=list)
     source_pairs: list[Pair] = field(default_factory=list)
-    used: int | None = None  #: If it is known, the slots from here on are not read.
+    #: From a stored pair and the new tokens' pair to the pair to store and the pair to attend to.
+    join: Callable[[Pair, Pair], tuple[Pair, Pair]] | None = None
     _own_calls: int = 0
     _source_calls: int = 0
+    _patterns: dict[int | None, Pattern] = field(default_factory=dict)
+    _source_pattern: Pattern | None = None
 
     def pattern(self, window: int | None) -> Pattern:
-        positions, visible = self.key_positions, self.visible
-        if len(visible.shape) == 2:
-            slots = ops.expand_dims(backend.indices(ops.shape(visible)[1]), 0)
-            tokens = Tokens(slots, visible, order=positions, positions=positions)
-            return Pattern(tokens, tokens, causal=True, window=window)
-        if self.used is not None:
-            positions, visible = positions[:, : self.used], visible[:, :, : self.used]
-        queries, keys = (Tokens(order=p, positions=p) for p in (self.positions, positions))
-        return Pattern(queries, keys, window=window, allowed=visible)
+        """The pattern of self-attention. Blocks share it, and so the masks that it makes."""
+        if window not in self._patterns:
+            positions, real = self.key_positions, self.prompt_mask
+            if real is None:
+                queries, keys = (Tokens(order=p, positions=p) for p in (self.positions, positions))
+                pattern = Pattern(
+                    queries, keys, window=window, allowed=self.visible, reflexive=True
+                )
+            else:
+                slots = ops.expand_dims(backend.indices(ops.shape(real)[1]), 0)
+                tokens = Tokens(slots, real, order=positions, positions=positions)
+                pattern = Pattern(tokens, tokens, causal=True, window=window)
+            self._patterns[window] = pattern
+        return self._patterns[window]
+
+    def source_pattern(self, mask: Tensor | None) -> Pattern:
+        """The pattern of cross-attention, shared by blocks that are given the same mask."""
+        mask = None if mask is None else ops.cast(mask, "bool")
+        if self._source_pattern is None or self._source_pattern.keys.mask is not mask:
+            self._source_pattern = Pattern(Tokens(), Tokens(mask=mask))
+        return self._source_pattern
 
     def own(self) -> "_Entry":
         self._own_calls += 1
-        return _Entry(self.own_pairs, self._own_calls - 1, self.join, self.used)
+        return _Entry(self.own_pairs, self._own_calls - 1, self.join)
 
     def source(self) -> "_Entry":
         self._source_calls += 1
@@ -59,8 +72,8 @@ class _Entry:
 
     pairs: list[Pair]
     index: int
-    join: Callable[[Tensor | None, Tensor], Tensor] | None
-    used: int | None = None
+    join: Callable[[Pair, Pair], tuple[Pair, Pair]] | None
+    hides_padding = False
 
     def read(self) -> Pair | None:
         return (
@@ -68,12 +81,8 @@ class _Entry:
         )
 
     def write(self, keys: Tensor, values: Tensor) -> Pair:
-        if self.index == len(self.pairs):
-            self.pairs.append((None, None))
-        if self.join is not None:
-            old_keys, old_values = self.pairs[self.index]
-            keys, values = self.join(old_keys, keys), self.join(old_values, values)
-        self.pairs[self.index] = (keys, values)
-        if self.used is None:
+        if self.join is None or self.index == len(self.pairs):
+            self.pairs.append((keys, values))
             return keys, values
-        return keys[:, :, : self.used], values[:, :, : self.used]
+        self.pairs[self.index], joined = self.join(self.pairs[self.index], (keys, values))
+        return joined

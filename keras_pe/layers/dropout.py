@@ -33,5 +33,4 @@ class Noise(NamedTuple):
 
     def apply(self, x: Tensor) -> Tensor:
         """Zeroes a share `rate` of `x` and scales up the rest."""
-        kept = backend.cast(backend.exceeds(self.rows ^ self.columns, self.rate), x)
-        return x * (kept * (1 / (1 - self.rate)))
+        return x * backend.dropout_factors(self.rows, self.columns, self.rate, x.dtype)

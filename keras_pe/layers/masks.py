@@ -25,7 +25,7 @@ class _MaskReader(keras.layers.Layer):
 
 class _MaskWriter(_MaskReader):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        return ops.copy(inputs)  # A new tensor, without the old mask.
+        return backend.alias(inputs)  # A new tensor, without the old mask.
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         return mask

@@ -1,6 +1,8 @@
 from typing import Any
 
 import keras
+import numpy as np
+from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
@@ -97,6 +99,8 @@ class PositionEmbedding(PositionScheme):
 def read_table(table: Tensor, positions: Tensor, width: int, limit_name: str) -> Tensor:
     if width != table.shape[-1]:
         raise ValueError(f"The table was built for width {table.shape[-1]}. Received: {width}")
+    if isinstance(positions, np.ndarray) and (run := _as_run(positions, table.shape[0])):
+        return ops.copy(table[run][None])  # On torch a slice would share the weight's memory.
     return lookup(
         lambda rows: backend.take(table, rows, axis=0),
         positions,
@@ -104,3 +108,11 @@ def read_table(table: Tensor, positions: Tensor, width: int, limit_name: str) ->
         "position",
         limit_name,
     )
+
+
+def _as_run(positions: np.ndarray, limit: int) -> slice | None:
+    """The rows of a table of `limit` rows, if `positions` is one row that counts through them."""
+    start = int(positions.flat[0]) if positions.size else -1
+    stop = start + positions.size
+    counts = np.array_equal(positions, np.arange(start, stop)[None])
+    return slice(start, stop) if counts and start >= 0 and stop <= limit else None

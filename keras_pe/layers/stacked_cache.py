@@ -18,6 +18,8 @@ PADDING_KEY = -32768.0
 class StackedCache:
     """One call's view of a cache: where the new tokens go, and which slots hold a real token."""
 
+    hides_padding = True
+
     def __init__(
         self, name: str, tensor: Tensor, index: Any, attention: Attention, x: Tensor, guard: Guard
     ) -> None:

@@ -30,19 +30,29 @@ def is_plain(layer: keras.layers.Layer) -> bool:
 
 def project(layer: keras.layers.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
     """Applies a `Dense` or `EinsumDense` to `(batch, length, ...)` as one flat matrix product."""
-    if not is_plain(layer):
+    flat = _flat_weights(layer, input_axes, x.dtype)
+    if flat is None:
         return ops.cast(layer(x), x.dtype)
-    kernel, bias = layer.kernel, layer.bias
+    kernel, bias, outer, activation = flat
+    if input_axes > 1:
+        x = backend.reshape(x, (*backend.shape(x)[:2], kernel.shape[0]))
+    y = backend.linear(x, kernel, bias, activation)
+    return y if len(outer) == 1 else backend.reshape(y, (*backend.shape(x)[:2], *outer))
+
+
+@backend.once_per_call
+def _flat_weights(layer: keras.layers.Layer, input_axes: int, dtype: Any) -> Any:
+    """The kernel as a matrix, the bias as a vector, the shape of an output, and the activation."""
+    if not is_plain(layer):
+        return None
+    kernel, bias = backend.cast(layer.kernel, dtype), layer.bias
+    bias = None if bias is None else backend.cast(bias, dtype)
     inner, outer = tuple(kernel.shape[:input_axes]), tuple(kernel.shape[input_axes:])
-    kernel, bias = (v if v is None else backend.cast(v, x) for v in (kernel, bias))
     if len(inner) + len(outer) > 2:
         kernel = backend.reshape(kernel, (math.prod(inner), math.prod(outer)))
-    if len(inner) > 1:
-        x = backend.reshape(x, (*backend.shape(x)[:2], math.prod(inner)))
-    if len(outer) == 1:
-        return backend.activate(layer.activation, backend.linear(x, kernel, bias))
-    y = backend.linear(x, kernel, bias if bias is None else backend.reshape(bias, (-1,)))
-    return backend.reshape(y, (*backend.shape(x)[:2], *outer))
+    if bias is not None and len(outer) > 1:
+        bias = backend.reshape(bias, (-1,))
+    return kernel, bias, outer, layer.activation
 
 
 @register
@@ -50,7 +60,7 @@ class LayerNormalization(keras.layers.LayerNormalization):
     """Keras's layer, over the last axis, in a form that every export format takes."""
 
     def call(self, inputs: Tensor) -> Tensor:
-        return backend.layer_norm(inputs, self.gamma, self.beta, self.epsilon)
+        return backend.layer_norm(inputs, self)
 
 
 @register

@@ -42,8 +42,13 @@ class TokenEmbedding(CompositeLayer):
         table = self.table
         if not is_plain(table):
             return table(x, reverse=True)
-        kernel = ops.transpose(table.embeddings) if table.tie_weights else table.reverse_embeddings
-        return backend.linear(x, backend.cast(kernel, x))
+        if not table.tie_weights:
+            return backend.linear(x, backend.cast(table.reverse_embeddings, x.dtype))
+        embeddings = backend.cast(table.embeddings, x.dtype)
+        if not backend.is_static(*x.shape):
+            return backend.linear(x, ops.transpose(embeddings))
+        logits = backend.inner_products(backend.reshape(x, (-1, x.shape[-1])), embeddings)
+        return backend.reshape(logits, (*x.shape[:-1], table.input_dim))
 
     def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
         return self.table.compute_output_spec(inputs, reverse)
@@ -58,4 +63,9 @@ class TokenEmbedding(CompositeLayer):
 
 
 def embed_tokens(embedding: keras.layers.Embedding, token_ids: Tensor) -> Tensor:
-    return lookup(embedding, token_ids, embedding.input_dim, "token id", "the vocabulary size")
+    def read(ids: Tensor) -> Tensor:
+        if not is_plain(embedding):
+            return embedding(ids)
+        return ops.cast(backend.take(embedding.embeddings, ids, axis=0), embedding.compute_dtype)
+
+    return lookup(read, token_ids, embedding.input_dim, "token id", "the vocabulary size")

@@ -7,7 +7,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.attention import Attention, Cache
-from keras_pe.layers.attention_pattern import Pattern, Tokens
+from keras_pe.layers.attention_pattern import Pattern
 from keras_pe.layers.base import register
 from keras_pe.layers.decoding_cache import DecodingCache
 from keras_pe.layers.masks import padding_of
@@ -179,14 +179,9 @@ class TransformerDecoder(TransformerBlock):
             x, cache.pattern(self.sliding_window), cache.own(), False, False
         )
         if encoder_sequence is not None:
-            padding = padding_of(encoder_sequence, encoder_padding_mask)
-            allowed = None if padding is None else ops.expand_dims(ops.cast(padding, "bool"), 1)
-            pattern = Pattern(Tokens(), Tokens(), allowed=allowed)
+            pattern = cache.source_pattern(padding_of(encoder_sequence, encoder_padding_mask))
             source = ops.cast(encoder_sequence, x.dtype)
-            entry = cache.source()
-            if allowed is not None and entry.read() is None:
-                source = backend.keep(ops.swapaxes(allowed, 1, 2), source)
-            x, _ = self._attend_to_source(x, source, pattern, entry, False, False)
+            x, _ = self._attend_to_source(x, source, pattern, cache.source(), False, False)
         return self._feed_forward(x, False)
 
     def _attend_to_source(

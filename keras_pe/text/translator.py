@@ -2,7 +2,6 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from keras_pe import arguments, backend
-from keras_pe.generation.requests import power_of_two
+from keras_pe.generation.requests import FULL_PART, power_of_two
 from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text import folder
 from keras_pe.text.atomic import new_folder
@@ -20,7 +19,8 @@ from keras_pe.text.tokenizer import END_ID, PAD_ID, Tokenizer
 #: The longest line that `translate` takes. Sentences are rarely a quarter of this.
 MAX_LINE_TOKENS = 512
 NUM_BEAMS = 4
-_BATCH_TOKENS = 2048
+# A compiled batch runs until its last row ends, so it is small. An eager one drops finished rows.
+_SEQUENCES, _BATCH_TOKENS = (FULL_PART, 2048) if backend.COMPILES else (1024, 8192)
 
 
 class TranslationWarning(UserWarning):
@@ -121,15 +121,12 @@ class Translator:
         for limit in (self._likely_limit, self._output_limit):
             limits = [limit(len(ids)) if ids else 0 for ids in sources]
             waiting = [i for i, n in enumerate(limits) if n > tried[i] and END_ID not in targets[i]]
-            batches = _batches(waiting, sources)
-            ids = [[sources[i] for i in batch] for batch in batches]
-            counts = [[limits[i] for i in batch] for batch in batches]
-            # One compiled step is too small to keep the cores busy, so two batches run at a time.
-            with ThreadPoolExecutor(2) as pool:
-                run: Any = pool.map if backend.COMPILES and len(batches) > 1 else map
-                for batch, found in zip(batches, run(search, ids, counts), strict=True):
-                    for i, row in zip(batch, found, strict=True):
-                        targets[i] = row
+            batches = _batches(waiting, sources, num_beams)
+            jobs = (([sources[i] for i in rows], [limits[i] for i in rows]) for rows in batches)
+            results = backend.overlapped(lambda job: search(*job), jobs)
+            for batch, found in zip(batches, results, strict=True):
+                for i, row in zip(batch, found, strict=True):
+                    targets[i] = row
             tried = limits
         return targets
 
@@ -153,11 +150,14 @@ class Translator:
         warnings.warn_explicit(message, TranslationWarning, __file__, 0)
 
 
-def _batches(waiting: list[int], sources: list[list[int]]) -> list[list[int]]:
+def _batches(waiting: list[int], sources: list[list[int]], beams: int) -> list[list[int]]:
     """Longest first, so that each batch holds sentences of nearly one length."""
-    waiting, batches = sorted(waiting, key=lambda i: -len(sources[i])), []
+    waiting = sorted(waiting, key=lambda i: -len(sources[i]))
+    batches: list[list[int]] = []
     while waiting:
-        rows = max(_BATCH_TOKENS // power_of_two(len(sources[waiting[0]]), 32), 1)
-        batches.append(waiting[:rows])
-        waiting = waiting[rows:]
+        width = power_of_two(len(sources[waiting[0]]), 32)
+        rows = max(min(_SEQUENCES // power_of_two(beams, 1), _BATCH_TOKENS // width), 1)
+        batch, waiting = waiting[:rows], waiting[rows:]
+        # Filling up the last batch is quicker than compiling for its size.
+        batches.append((batch * rows)[:rows] if batches and backend.COMPILES else batch)
     return batches

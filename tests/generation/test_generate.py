@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import keras_pe as pe
-from keras_pe.generation import requests, search
+from keras_pe.generation import candidates, requests
 from keras_pe.generation.loop import Loop
 from tests import reference
 from tests.helpers import BACKEND, SCHEMES, SIZE, array, close, normal, randomize
@@ -226,13 +226,50 @@ def test_nan_is_an_error_not_a_token():
         markov({1: {3: 1.0}, 3: {4: np.nan}}).generate([[1]])
 
 
-@pytest.mark.parametrize("size", [1280, 3001])
-def test_grouped_top_k_equals_sorting(size):
-    scores = normal(6, size)
+@pytest.mark.parametrize("size, k", [(1280, 5), (3001, 5), (6000, 1), (3001, 1)])
+@pytest.mark.parametrize("barred", [None, 0, 71])
+def test_the_best_tokens_are_those_of_a_full_sort(size, k, barred):
+    scores = normal(32, size)
     scores[0, -3:], scores[1, 70:75], scores[2, 2:] = 9 + normal(3), 9 + normal(5), -np.inf
-    best, ids = map(array, search.top_k(ops.convert_to_tensor(scores), 5))
-    assert best.tolist() == (-np.sort(-scores)[:, :5]).tolist()
+    scores[3, [0, 71]] = 20
+    best, ids = map(array, candidates.best_tokens(ops.convert_to_tensor(scores), k, barred))
+    if barred is not None:
+        scores[:, barred] = -np.inf
+    assert best.tolist() == (-np.sort(-scores)[:, :k]).tolist()
     assert np.take_along_axis(scores, ids, 1).tolist() == best.tolist()
+
+
+def test_of_equal_logits_the_lowest_id_wins():
+    scores = np.zeros((32, 6000), "float32")
+    scores[:, [0, 5000, 777, 778]] = 1
+    assert (array(candidates.best_tokens(ops.convert_to_tensor(scores), 1, 0)[1]) == 777).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_one_broken_logit_in_a_large_vocabulary_is_an_error(value, rows):
+    model = pe.models.CausalLM(**{**SIZE, "vocabulary_size": 4000})
+    spoiled = ops.convert_to_tensor(np.where(np.arange(4000) == 1234, value, 0), "float32")
+    generator = pe.generation.Generator(
+        model, model.decoder.decode, lambda x: model.decoder.logits(x) + spoiled
+    )
+    with pytest.raises(ValueError, match="not finite"):
+        generator.generate([[1]] * rows, max_new_tokens=1)
+
+
+def test_a_batch_that_is_split_over_threads_keeps_its_order(lm):
+    prompts = [[3 + i % 9, 3 + i // 9] for i in range(36)]
+    whole = lm.generate(prompts, 5, num_beams=4, return_scores=True)
+    for first in (0, 27):
+        tokens, scores = lm.generate(prompts[first : first + 9], 5, 4, return_scores=True)
+        assert real(whole[0][first : first + 9]) == real(tokens)
+        close(whole[1][first : first + 9], scores, 1e-4)
+
+
+def test_a_long_output_outgrows_the_first_cache():
+    model = varied(pe.models.Seq2SeqTransformer, position="rotary")
+    [tokens], [score] = model.generate(ROWS[:1], 40, 2, end_token_id=None, return_scores=True)
+    close(score, reference.score(model, [1], tokens, ROWS[0]) / 40, 1e-4)
 
 
 def test_an_own_model_whose_source_carries_its_mask_and_has_nan_in_its_padding():

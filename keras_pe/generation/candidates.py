@@ -1,0 +1,61 @@
+"""The best tokens of each row of logits, found without copying or sorting the vocabulary."""
+
+from functools import cache
+
+from keras import ops
+
+from keras_pe import backend
+from keras_pe.backend import Tensor
+
+IMPOSSIBLE = float("-inf")
+_FEW = 2**15  # Eagerly, so many logits are searched quicker than they are grouped.
+
+
+def best_tokens(logits: Tensor, k: int, barred: int | None) -> tuple[Tensor, Tensor]:
+    """The `k` highest of `(rows, vocabulary)` logits, other than that of `barred`, and their ids.
+
+    Only the `k` groups of ids with the highest maxima can hold them.
+    """
+    rows, size = logits.shape
+    width = _group_width(size)
+    if size < 4 * k * width or (not backend.COMPILES and rows * size <= _FEW):
+        return _top_k(without(logits, barred), k)
+    if size % width:
+        logits = ops.pad(logits, ((0, 0), (0, -size % width)), constant_values=IMPOSSIBLE)
+    count = -(-size // width)
+    groups = backend.reshape(logits, (-1, count, width))
+    maxima = ops.max(groups, axis=-1)
+    if barred is not None and barred < size:
+        group, place = divmod(barred, width)
+        others = ops.max(without(groups[:, group], place), axis=-1, keepdims=True)
+        maxima = backend.where(backend.indices(count) == group, others, maxima)
+    _, chosen = _top_k(maxima, k)
+    ids = backend.reshape(chosen[..., None] * width + backend.indices(width), (-1, k * width))
+    values = backend.reshape(pick(groups, chosen), (-1, k * width))
+    best, places = _top_k(without(values, barred, ids), k)
+    return best, ops.minimum(pick(ids, places), size - 1)
+
+
+def without(logits: Tensor, barred: int | None, ids: Tensor | None = None) -> Tensor:
+    """`logits` with that of the id `barred` at minus infinity. By default, ids count from 0."""
+    if barred is None:
+        return logits
+    ids = backend.indices(logits.shape[-1]) if ids is None else ids
+    return backend.where(ids == barred, IMPOSSIBLE, logits)
+
+
+def pick(values: Tensor, indices: Tensor) -> Tensor:
+    """For each batch row, the entries of axis 1 at `indices`, which are int32."""
+    rows, count, *rest = backend.shape(values)
+    flat = backend.reshape(values, (rows * count, *rest))
+    return backend.take(flat, backend.indices(rows)[:, None] * count + indices, axis=0)
+
+
+def _top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    return backend.highest(values) if k == 1 else backend.top_k(values, k)
+
+
+@cache
+def _group_width(size: int) -> int:
+    """Near 64. A divisor needs no padding, and a multiple of 8 fills vector registers."""
+    return min(range(32, 129), key=lambda n: (size % n != 0, n % 8 != 0, abs(n - 64)))
