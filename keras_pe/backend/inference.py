@@ -78,6 +78,8 @@ def once_per_call(read: Callable[..., Any]) -> Callable[..., Any]:
 
 def overlaps() -> bool:
     """Whether `overlapped` uses threads: one compiled step is too small to keep a CPU busy."""
+    if NAME == "jax" and jax.config.jax_enable_x64:  # It may hold for this thread alone.
+        return False
     return COMPILES and on_cpu(None) and keras.distribution.distribution() is None
 
 
@@ -88,7 +90,9 @@ def overlapped(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator
     if len(first) < 2 or not overlaps():
         yield from map(function, chain(first, items))
         return
-    pool, pending = ThreadPoolExecutor(_THREADS), deque[Future[Any]]()
+    # Keras keeps its dtype policy per thread.
+    inherit = partial(keras.config.set_dtype_policy, keras.config.dtype_policy())
+    pool, pending = ThreadPoolExecutor(_THREADS, initializer=inherit), deque[Future[Any]]()
     try:
         for item in chain(first, items):
             pending.append(pool.submit(function, item))

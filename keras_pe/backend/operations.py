@@ -145,12 +145,15 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: An
         y = y.addmm_(flat, kernel, beta=0) if bias is None else y.copy_(bias).addmm_(flat, kernel)
     else:
         y = flat @ kernel if bias is None else torch.addmm(bias, flat, kernel)
-    return reshape(_activated(activation, y), (*shape(x)[:-1], kernel.shape[1]))
+    if NAME == "torch" and activation is keras.activations.relu:
+        y, activation = y.relu_(), None
+    return _activated(activation, reshape(y, (*shape(x)[:-1], kernel.shape[1])))
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """The product of each row of `left` with each row of `right`, as matrices or rank-4 stacks."""
     if NAME == "torch":
+        right = cast(right, left.dtype)
         return left @ right.transpose(2, 3) if left.dim() == 4 else linear(left, right.T)
     stack = "bh" if len(left.shape) == 4 else ""
     if NAME == "tensorflow" and left.shape[-2] == 1 and is_static(*left.shape, *right.shape):
@@ -177,11 +180,8 @@ def _norm_arguments(layer: keras.layers.LayerNormalization, dtype: Any) -> tuple
 
 
 def _activated(activation: Callable[[Tensor], Tensor] | None, x: Tensor) -> Tensor:
-    """Uses up `x`."""
     if activation is None or activation is keras.activations.linear:
         return x
-    if NAME == "torch" and activation is keras.activations.relu:
-        return x.relu_()
     if NAME == "tensorflow" and activation is keras.activations.gelu:
         return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))  # ONNX lacks the `erfc` of TensorFlow's.
     return activation(x)

@@ -59,13 +59,15 @@ def map_recomputed(
     function: Callable[..., Tensor],
     stacked: Sequence[Tensor],
     shared: Sequence[Tensor],
-    variables: Sequence[keras.Variable],
+    layer: keras.layers.Layer | None,
 ) -> Tensor:
     """Stacks `function(*row, *shared)` for each row of `stacked`, one row at a time.
 
     The backward pass computes each row again, so nothing is stored per row. Gradients reach the
-    first tensor of `stacked`, whose shape the result has, the floats in `shared`, and `variables`.
+    first tensor of `stacked`, whose shape the result has, the floats in `shared`, and the weights
+    of `layer`.
     """
+    variables = [] if layer is None else list(filter(is_float, layer.weights))
     first, others = stacked[0], stacked[1:]
     floats = [i for i, x in enumerate(shared) if x is not None and is_float(x)]
     common = [*(shared[i] for i in floats), *(variable.value for variable in variables)]
@@ -80,10 +82,13 @@ def map_recomputed(
     if NAME == "tensorflow":
         return _map_in_tensorflow(apply, first, [tf.convert_to_tensor(x) for x in common])
     if NAME == "jax" and any(isinstance(x, jax.core.Tracer) for x in (*stacked, *shared, *common)):
-        once = jax.checkpoint(lambda pair: apply(*pair, common))
-        return jax.lax.map(once, (indices(len(first)), first))
+        once = jax.checkpoint(lambda index, row: apply(index, row, common))
+        return jax.lax.map(lambda pair: once(*pair), (indices(len(first)), first))
     if NAME == "torch" and is_plain_on_cpu(first, *common):
-        return _Mapped.apply(apply, first, *common)
+        # A torch module in `layer` reads its parameters itself, where only a checkpoint sees it.
+        probed = layer is not None and torch.is_grad_enabled()
+        if not (probed and apply(0, first[0].detach(), [x.detach() for x in common]).requires_grad):
+            return _Mapped.apply(apply, first, *common)
     run: Callable[..., Tensor] = apply
     if NAME == "torch" and torch.is_grad_enabled():
         from torch.utils.checkpoint import checkpoint

@@ -33,4 +33,5 @@ def keep_compiled_programs() -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+            if jax.config.jax_compilation_cache_max_size < 0:
+                jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -11,7 +11,7 @@ from keras_pe.backend import Tensor
 from keras_pe.generation.loop import Loop, Request
 from keras_pe.generation.options import MAX_NEW_TOKENS, SearchOptions
 from keras_pe.generation.prompts import token_rows
-from keras_pe.generation.requests import checked_limits, random_streams, requests
+from keras_pe.generation.requests import checked_limits, random_streams, requests, worth_halving
 from keras_pe.layers.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.sublayers import walk
 
@@ -25,8 +25,7 @@ class Generator:
         model: The built model or layer that holds every weight the functions use.
         step: `step(token_ids, cache, *context)` gives `(batch, tokens, width)`. It embeds the ids
             at `cache.positions` and calls `block.decode(x, cache, *context)` on each block. Its
-            tokens are the prompt at first and then one per beam, so no other layer in it may mix
-            tokens.
+            tokens are either the prompt or one per beam, so no other layer in it may mix tokens.
         head: Maps the step's output to logits. Default: the step returns logits.
         encode: `encode(source_ids, source_mask)` gives the tuple `context`, usually the encoder's
             output and the mask, each with the batch as its first axis. It runs once per sentence.
@@ -68,7 +67,7 @@ class Generator:
         self._compile = lru_cache(maxsize=32)(self._compile_anew)
 
     def loop(self, **options: Any) -> Loop:
-        """The uncompiled loop for these `SearchOptions`."""
+        """The uncompiled loop for these `SearchOptions`. For true scores, set `return_scores`."""
         for name in options:
             arguments.choice("option", name, _OPTIONS)
         return self._loop(SearchOptions(**{"end_token_id": self.end_token_id, **options}))
@@ -89,14 +88,14 @@ class Generator:
         loop = self.loop(**options)
         wanted = loop.options.num_return_sequences
         copies, best = (wanted or 1, 1) if loop.options.samples else (1, wanted or 1)
-        run = self._compiled(loop, "run")
+        run = self._compiled(loop, "run")()
         outputs: list[np.ndarray] = []
         scores: list[float] = []
 
         def decode(batch: tuple[int, Request]) -> list[np.ndarray]:
             return [backend.to_numpy(x)[: batch[0]] for x in run(batch[1])]
 
-        batches = self._requests(loop, prompts, sources, max_new_tokens, seed, copies)
+        batches = self._requests(loop, prompts, sources, max_new_tokens, seed, copies, True)
         for part, part_scores, failed in backend.overlapped(decode, batches):
             _check_finite(failed)
             # With fewer possible hypotheses than were asked for, the rest are empty.
@@ -132,14 +131,14 @@ class Generator:
 
     def _steps(self, loop: Loop, batches: list[tuple[int, Request]]) -> Iterator[np.ndarray]:
         start, advance = self._compiled(loop, "start"), self._compiled(loop, "advance")
-        parts = [list(start(request)) for _, request in batches]
+        parts = [list(start()(request)) for _, request in batches]
         for step in range(MAX_NEW_TOKENS):
             columns = []
             for (rows, request), part in zip(batches, parts, strict=True):
                 if backend.to_numpy(part[1].search.done).all():
                     columns.append(np.full(rows, -1, "int32"))
                     continue
-                part[1] = advance(request, *part)
+                part[1] = advance()(request, *part)
                 _check_finite(backend.to_numpy(part[1].failed)[:rows])
                 columns.append(backend.to_numpy(part[1].search.live.tokens)[:rows, 0, step])
             if all((column < 0).all() for column in columns):
@@ -150,16 +149,23 @@ class Generator:
         filler = loop.options.end_token_id if self.pad_token_id is None else self.pad_token_id
         return np.where(tokens < 0, np.int32(filler or 0), tokens)
 
-    def _compiled(self, loop: Loop, method: str) -> Callable[..., Any]:
+    def _compiled(self, loop: Loop, method: str) -> Callable[[], Callable[..., Any]]:
         # Quantizing, LoRA and rotary scaling change the graph; other weight changes do not.
         weights = tuple(map(id, self._model.weights))
-        return self._compile(loop.options, method, weights, *(r.scaling for r in self._rotaries))()
+        return self._compile(loop.options, method, weights, *(r.scaling for r in self._rotaries))
 
     def _compile_anew(self, options: SearchOptions, method: str, *_: Any) -> Callable[..., Any]:
         return backend.compile_function(getattr(self._loop(options), method), self._model.weights)
 
     def _requests(
-        self, loop: Loop, prompts: Any, sources: Any, limits: Any, seed: Any, copies: int = 1
+        self,
+        loop: Loop,
+        prompts: Any,
+        sources: Any,
+        limits: Any,
+        seed: Any,
+        copies: int = 1,
+        overlapped: bool = False,
     ) -> Iterator[tuple[int, Request]]:
         if self._encodes != (sources is not None):
             raise ValueError("Pass `sources` if, and only if, the generator has `encode`.")
@@ -168,8 +174,8 @@ class Generator:
             sources = token_rows("sources", sources, self.pad_token_id)
         limits = checked_limits(limits, prompts, self.max_length)
         streams = random_streams(seed, len(prompts), copies) if loop.options.samples else None
-        beams, pad = loop.options.num_beams, self.pad_token_id or 0
-        return requests(prompts, sources, limits, streams, copies, beams, pad)
+        halves = overlapped and worth_halving(len(prompts) * copies, loop.options.num_beams)
+        return requests(prompts, sources, limits, streams, copies, halves, self.pad_token_id or 0)
 
 
 def _check_finite(failed: np.ndarray) -> None:

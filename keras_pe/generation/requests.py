@@ -38,26 +38,29 @@ def random_streams(seed: Any, rows: int, copies: int) -> list[list[int]]:
     return [[seeds[row], row * shared, copy] for row in range(rows) for copy in range(copies)]
 
 
+def worth_halving(rows: int, beams: int) -> bool:
+    """Whether a batch is decoded sooner as two halves of one shape, side by side."""
+    return 1 < rows <= MAX_ROWS and _rounded(rows) * beams >= 2 * FULL_PART and backend.overlaps()
+
+
 def requests(
     prompts: Rows,
     sources: Rows | None,
     limits: np.ndarray,
     streams: list[list[int]] | None,
     copies: int,
-    beams: int,
+    halves: bool,
     pad: int,
 ) -> Iterator[tuple[int, Request]]:
     """Batches that hold each row `copies` times, each with its number of real rows."""
     if sources is not None and len(sources) != len(prompts):
         raise ValueError(f"There are {len(sources)} sources for {len(prompts)} prompts.")
     total = len(prompts) * copies
-    size = min(MAX_ROWS, _rounded(total))
-    if backend.overlaps() and size * beams >= 2 * FULL_PART and 1 < total <= MAX_ROWS:
-        size //= 2
+    size = min(MAX_ROWS, _rounded(total)) // (2 if halves else 1)
     for first in range(0, total, size):
         count = min(size, total - first)
         # Rows past `count` only round the shape. Their limit of 0 makes them done at once.
-        padded = size if backend.COMPILES and total <= MAX_ROWS else _rounded(count)
+        padded = size if halves else _rounded(count)
         rows = (first + np.arange(padded) % count) // copies
         row_limits = np.where(np.arange(len(rows)) < count, limits[rows], np.int32(0))
         uniforms = np.zeros((len(rows), _rounded(int(row_limits.max()), _SHORTEST)), "float32")

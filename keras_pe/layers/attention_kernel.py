@@ -81,8 +81,8 @@ class _Kernel:
         if pattern.bias is not None:
             scores = scores + ops.cast(pattern.bias, scores.dtype)
         if visible is not None:
-            biased = self.scheme is not None or pattern.bias is not None
-            scores = backend.masked(scores, visible, HIDDEN, finite=not biased)
+            finite = self.scheme is None and pattern.bias is None and dtype != "float16"
+            scores = backend.masked(scores, visible, HIDDEN, finite)
         weights = ops.cast(backend.softmax(self.note("masked scores", scores)), dtype)
         kept = weights if self.noise is None else self.noise.apply(weights)
         return _seeing_only(pattern, _grouped_product(kept, values, _weighted_sums)), weights
@@ -95,14 +95,13 @@ class _Kernel:
         indices = np.minimum(np.arange(count * size, dtype="int32"), length - 1).reshape(-1, size)
         staged = pattern.causal and pattern.queries is pattern.keys
         edges = sorted({count * stage // _STAGES for stage in range(_STAGES + 1)})
-        weights = [] if self.scheme is None else list(filter(backend.is_float, self.scheme.weights))
         outputs = []
         for first, end in pairwise(edges if staged else (0, count)):
             rows, seen = ops.convert_to_tensor(indices[first:end]), end * size if staged else None
             parts = ops.moveaxis(backend.take(queries, rows, axis=2), 2, 0)
             shared = [keys[:, :, :seen], values[:, :, :seen], pattern.bias]
             shared += [pattern.queries.positions, pattern.keys.positions]
-            outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, weights))
+            outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, self.scheme))
         joined = ops.moveaxis(ops.concatenate(outputs, 0), 0, 2)
         return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length]
 

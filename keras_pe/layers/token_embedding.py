@@ -66,6 +66,6 @@ def embed_tokens(embedding: keras.layers.Embedding, token_ids: Tensor) -> Tensor
     def read(ids: Tensor) -> Tensor:
         if not is_plain(embedding):
             return embedding(ids)
-        return ops.cast(backend.take(embedding.embeddings, ids, axis=0), embedding.compute_dtype)
+        return ops.cast(ops.take(embedding.embeddings, ids, axis=0), embedding.compute_dtype)
 
     return lookup(read, token_ids, embedding.input_dim, "token id", "the vocabulary size")

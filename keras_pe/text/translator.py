@@ -91,6 +91,7 @@ class Translator:
         """The ids of `line`, and those of its translation, with the end token if it came."""
         if not isinstance(line, str) or not (source := self._encode(1, line)):
             arguments.refuse("line", line, "a sentence")
+        self.model.generator.loop(num_beams=num_beams)  # Checks it.
         [target] = self._search([source], num_beams)
         return source, [int(i) for i in target if i != PAD_ID]
 
@@ -156,7 +157,7 @@ def _batches(waiting: list[int], sources: list[list[int]], beams: int) -> list[l
     batches: list[list[int]] = []
     while waiting:
         width = power_of_two(len(sources[waiting[0]]), 32)
-        rows = max(min(_SEQUENCES // power_of_two(beams, 1), _BATCH_TOKENS // width), 1)
+        rows = max(min(_SEQUENCES // power_of_two(int(beams), 1), _BATCH_TOKENS // width), 1)
         batch, waiting = waiting[:rows], waiting[rows:]
         # Filling up the last batch is quicker than compiling for its size.
         batches.append((batch * rows)[:rows] if batches and backend.COMPILES else batch)

@@ -294,3 +294,12 @@ def test_a_grid_scheme_generates_what_the_full_pass_predicts():
     [tokens] = model.generate([[1, 5]], 5, end_token_id=None)
     logits = array(model(np.array([[1, 5, *tokens[:-1]]])))[0, 1:]
     assert tokens.tolist() == (logits[:, 1:].argmax(-1) + 1).tolist()
+
+
+def test_a_stream_follows_weights_that_change_between_its_steps():
+    model = varied(pe.models.CausalLM)
+    steps = model.stream(ROWS, 3, end_token_id=None)
+    next(steps)
+    model.set_weights([np.full_like(weight, np.nan) for weight in model.get_weights()])
+    with pytest.raises(ValueError, match="not finite"):
+        next(steps)

@@ -101,3 +101,12 @@ def test_very_negative_float16_scores_still_beat_the_mask(compile_it):
         compile_it=compile_it,
     )
     close(weights[0, 0, 0], [1, 0, 0], 1e-3)
+
+
+def test_a_float64_block_with_grouped_heads():
+    options = {"num_key_value_heads": 2, "position": "alibi"}
+    wide, usual = (
+        built(layers.TransformerEncoder(16, 4, **options, dtype=dtype), (2, 5, 8))
+        for dtype in ("float64", "float32")
+    )
+    close(wide(normal(2, 5, 8)), usual(normal(2, 5, 8)), 1e-4)

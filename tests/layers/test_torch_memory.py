@@ -58,3 +58,27 @@ def test_writing_to_position_vectors_leaves_the_table_alone():
     with torch.no_grad():
         layer(normal(1, 4, 8)).add_(1)
     close(layer.get_weights()[0], before, 0)
+
+
+def test_blocks_train_a_scheme_that_holds_a_torch_module(monkeypatch):
+    class Learnt(pe.layers.PositionScheme):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(1, 2, bias=False)
+
+        def score_bias(self, query_positions, key_positions, num_heads):
+            distance = (query_positions[:, :, None] - key_positions[:, None]).abs().float()
+            return self.linear(distance[..., None] / 8).permute(0, 3, 1, 2)
+
+    scheme = Learnt()
+    layer, x = pe.layers.TransformerEncoder(8, 2, position=scheme), normal(2, 11, 8)
+    layer(x)
+
+    def gradient():
+        return torch.autograd.grad(layer(x)[..., 0].sum(), scheme.linear.module.weight)[0]
+
+    whole = gradient()
+    monkeypatch.setattr(attention_kernel, "CPU_BLOCK", 1)
+    monkeypatch.setattr(attention_kernel, "MIN_BLOCK_QUERIES", 3)
+    assert whole.abs().min() > 1e-3
+    close(gradient(), whole, 1e-4)

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from sacrebleu import corpus_bleu
 
@@ -166,3 +167,10 @@ print(any(hits))
     output = python(program, FOLDER, tmp_path / "in.txt", PYTHONUTF8="1", **settings)
     assert output.splitlines() == ["der Hund beißt den Mann"] * 2 + ["True"]
     assert list((tmp_path / "keras-pe").glob("jit_stateless*"))
+
+
+@once
+def test_the_number_of_beams_may_be_a_numpy_integer(translator):
+    assert translator.translate(list(BITES), np.int64(2)) == list(BITES.values())
+    with pytest.raises(ValueError, match=r"num_beams=2\.5"):
+        translator.token_ids("the dog", 2.5)
