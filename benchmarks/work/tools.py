@@ -115,13 +115,31 @@ def compile_model(model: keras.Model, loss: Any, xla: bool, rate: float = 1e-4) 
     model.compile(optimizer, loss, jit_compile=jit)
 
 
+def _dataset(batches: list[Batch]) -> Any:
+    """Without tf.data's tuning thread, which makes `fit` end 0.01 * 2**n seconds after it began."""
+
+    def spec(*arrays: np.ndarray) -> Any:
+        sizes = [set(axis) for axis in zip(*(x.shape for x in arrays), strict=True)]
+        return library.TensorSpec(
+            [s.pop() if len(s) == 1 else None for s in sizes], arrays[0].dtype
+        )
+
+    options = library.data.Options()
+    options.autotune.enabled = False
+    signature = keras.tree.map_structure(spec, *batches)
+    dataset = library.data.Dataset.from_generator(lambda: batches, output_signature=signature)
+    return dataset.with_options(options)
+
+
 def fit_job(model: keras.Model, loss: Any, batches: list[Batch], probe: Batch, xla: bool) -> Job:
     """One `fit` over `batches`. What is compared is the first weights' loss on `probe`."""
     compile_model(model, loss, xla)
     weights = model.get_weights()
 
+    dataset = _dataset(batches) if BACKEND == "tensorflow" else None
+
     def run() -> None:
-        stream = (batch for batch in batches)
+        stream = (batch for batch in batches) if dataset is None else dataset
         history = model.fit(stream, steps_per_epoch=len(batches), shuffle=False, verbose=0)
         if not np.isfinite(history.history["loss"]).all():
             raise ValueError("The training loss is not finite.")
