@@ -5,9 +5,12 @@ from typing import Any
 from keras import ops
 
 from keras_pe.backend.memory import chunks, large_empty
+from keras_pe.backend.operations import indices
 from keras_pe.backend.tensors import NAME, Tensor
 
-if NAME == "torch":
+if NAME == "tensorflow":
+    import tensorflow as tf
+elif NAME == "torch":
     import torch
 
     class _Fused(torch.autograd.Function):
@@ -39,8 +42,28 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     if NAME == "torch":
         rows = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1, 1).long()
         return _Fused.apply(*rows, smoothing).reshape(labels.shape[:-1])
-    chosen = ops.take_along_axis(logits, labels, axis=-1)
-    return ops.logsumexp(logits, axis=-1) - _expected(logits, chosen, smoothing)
+    if NAME != "tensorflow":
+        return _loss(logits, labels, smoothing)[0]
+
+    @tf.custom_gradient
+    def without_scatter(logits: Tensor) -> Any:
+        # TensorFlow's own gradient scatters into one more tensor of the logits' size.
+        (loss, total), classes = _loss(logits, labels, smoothing), logits.shape[-1]
+
+        def backward(upstream: Tensor) -> Tensor:
+            chosen = ops.cast(ops.equal(indices(classes), labels), logits.dtype)
+            wanted = chosen * (1 - smoothing) + smoothing / classes
+            return upstream[..., None] * (ops.exp(logits - total[..., None]) - wanted)
+
+        return loss, backward
+
+    return without_scatter(logits)
+
+
+def _loss(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    """The loss, and the logarithm of the softmax's divisor."""
+    total, chosen = ops.logsumexp(logits, axis=-1), ops.take_along_axis(logits, labels, axis=-1)
+    return total - _expected(logits, chosen, smoothing), total
 
 
 def _expected(scores: Tensor, chosen: Tensor, smoothing: float) -> Tensor:

@@ -13,10 +13,12 @@ from keras_pe.backend.tensors import (
     NAME,
     Shape,
     Tensor,
+    dtype_of,
     is_static,
     is_tracing_for_onnx,
     shape,
     size,
+    wide,
 )
 
 if NAME == "jax":
@@ -166,7 +168,12 @@ def inner_products(left: Tensor, right: Tensor) -> Tensor:
 def layer_norm(x: Tensor, layer: keras.layers.LayerNormalization) -> Tensor:
     """Layer normalization over the last axis, computed in float32 at least."""
     if NAME != "torch":
-        return ops.layer_normalization(x, layer.gamma, layer.beta, epsilon=layer.epsilon)
+        # Centring first makes fewer operations than Keras's formula, and a quicker gradient.
+        y = ops.cast(x, wide(dtype_of(x)))
+        y = y - ops.mean(y, axis=-1, keepdims=True)
+        y = y * ops.rsqrt(ops.mean(y * y, axis=-1, keepdims=True) + layer.epsilon)
+        y = y * ops.cast(layer.gamma, y.dtype)
+        return ops.cast(y if layer.beta is None else y + ops.cast(layer.beta, y.dtype), x.dtype)
     # Keras's version reads the width from `x`, which ONNX export cannot follow.
     dtype, *arguments = _norm_arguments(layer, x.dtype)
     return cast(torch.layer_norm(cast(x, dtype), *arguments), x.dtype)
