@@ -18,7 +18,8 @@ Method
 - After a first call, the workers are called in alternation. A sample lasts at least 0.1 s. The
   ratio is the peer's time over ours for the same work, so above 1 keras_pe is faster. The table
   gives its median, lowest and highest value over the rounds.
-- Outputs are compared with dropout off. Arrays must agree to 0.002 of their largest value.
+- Outputs are compared with dropout off, and gradients with a smooth activation. Arrays must agree
+  to 0.002 of their largest value.
   Of decoded sentences 95% must be identical, or 70% where beam searches stop by different rules.
   A disagreement or an error makes the exit status 1.
 - The first call includes tracing and compiling. Memory is the process's peak resident size during

@@ -53,6 +53,8 @@ def block(side: str, p: SimpleNamespace) -> Job:
         return Job(partial(run, *inputs), lambda outputs: [outputs[real]])
 
     def check(_: Any) -> list[np.ndarray]:
+        # Rounding decides on which side of ReLU's kink a unit falls, and so its whole gradient.
+        holder.block._feedforward_intermediate_dense.activation = keras.activations.softplus
         first, *rest = tools.gradient(partial(loss, False), holder, p.xla)(*inputs)
         # Joined, since the gradient of the keys' bias is zero but for rounding.
         return [first, np.concatenate([gradient.ravel() for gradient in rest])]

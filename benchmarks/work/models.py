@@ -61,7 +61,9 @@ def classifier(side: str, p: SimpleNamespace) -> Job:
         return tools.fit_job(model, loss, batches, batches[0], p.xla)
     if p.task == "predict":
         tools.compile_model(model, loss, p.xla)
-        run = partial(model.predict, np.concatenate(rows), p.batch, verbose=0)
+        on_tensorflow = tools.BACKEND == "tensorflow"
+        data = (tools.dataset_of(rows),) if on_tensorflow else (np.concatenate(rows), p.batch)
+        run = partial(model.predict, *data, steps=p.steps, verbose=0)
         return Job(run, lambda logits: [logits])
     with tempfile.TemporaryDirectory() as folder:
         model.export(folder, verbose=False)

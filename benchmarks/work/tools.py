@@ -115,8 +115,8 @@ def compile_model(model: keras.Model, loss: Any, xla: bool, rate: float = 1e-4) 
     model.compile(optimizer, loss, jit_compile=jit)
 
 
-def _dataset(batches: list[Batch]) -> Any:
-    """Without tf.data's tuning thread, which makes `fit` end 0.01 * 2**n seconds after it began."""
+def dataset_of(batches: list[Any]) -> Any:
+    """Without the tuning thread of tf.data, which rounds a pass up to 0.01 * 2**n seconds."""
 
     def spec(*arrays: np.ndarray) -> Any:
         sizes = [set(axis) for axis in zip(*(x.shape for x in arrays), strict=True)]
@@ -136,7 +136,7 @@ def fit_job(model: keras.Model, loss: Any, batches: list[Batch], probe: Batch, x
     compile_model(model, loss, xla)
     weights = model.get_weights()
 
-    dataset = _dataset(batches) if BACKEND == "tensorflow" else None
+    dataset = dataset_of(batches) if BACKEND == "tensorflow" else None
 
     def run() -> None:
         stream = (batch for batch in batches) if dataset is None else dataset
