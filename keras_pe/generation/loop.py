@@ -102,7 +102,7 @@ class Loop:
         """Reads source and prompt in one pass each.
 
         The first step reads the prompt's last token again. So tokens are chosen in one place only,
-        and XLA drops the pass over a lone start token, which together halve the time to compile.
+        and XLA drops the pass over a lone start token, both of which shorten compiling.
         """
         beams, real = self.options.num_beams, request.prompt_mask
         context = () if self.encode is None else tuple(self.encode(*request.source))
