@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from keras_pe import backend
+from keras_pe.installation import require_backend
 
 _CACHE_BYTES = 2**28
 
@@ -22,6 +22,9 @@ def keep_freed_memory() -> None:
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's cache on disk, unless the user has chosen a place or none can be written."""
+    require_backend()  # Without one Keras does not import, and `--help` must still work.
+    from keras_pe import backend
+
     if backend.NAME != "jax":
         return
     import jax
