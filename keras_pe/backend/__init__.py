@@ -24,7 +24,7 @@ from keras_pe.backend.operations import (
 )
 from keras_pe.backend.randomness import dropout_factors, random_words
 from keras_pe.backend.recomputing import map_recomputed
-from keras_pe.backend.reductions import highest, logsumexp, peak, top_k
+from keras_pe.backend.reductions import logsumexp, peak, top_k
 from keras_pe.backend.tensors import (
     COMPILES,
     NAME,
@@ -56,7 +56,6 @@ __all__ = [
     "dtype_of",
     "fused_attention",
     "has_fused_attention",
-    "highest",
     "indices",
     "inner_products",
     "is_float",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_pe.backend.tensors import NAME, Shape, Tensor
+from keras_pe.backend.tensors import NAME, Shape, Tensor, torch_is_tracing
 
 if NAME == "torch":
     import torch
@@ -38,7 +38,7 @@ def large_empty(shape: Shape, *operands: Tensor) -> Tensor | None:
 
 def is_plain_on_cpu(*tensors: Tensor | None) -> bool:
     """Whether all are in main memory, and no tracer, autocast or `vmap` rewrites operations."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if torch_is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
     kinds = torch.Tensor, torch.nn.Parameter
     return all(

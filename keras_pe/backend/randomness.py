@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_pe.backend.distribution import dropout_offset
 from keras_pe.backend.operations import indices
-from keras_pe.backend.tensors import NAME, Shape, Tensor
+from keras_pe.backend.tensors import NAME, Shape, Tensor, torch_is_tracing
 
 if NAME == "jax":
     import jax
@@ -79,6 +79,6 @@ def dropout_factors(rows: Tensor, columns: Tensor, rate: float, dtype: Any) -> T
         return ops.cast(words * np.uint32(_GOLDEN) >= np.uint32(threshold), dtype) * scale
     # In place throughout. Integer 1 times the bits of a float is that float.
     kept = words.mul_(_GOLDEN - 2**32).ge_(threshold - 2**31)
-    if dtype != torch.float32 or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if dtype != torch.float32 or torch_is_tracing():
         return kept.to(dtype).mul_(scale)
     return kept.mul_(int(np.float32(scale).view("int32"))).view(dtype)

@@ -25,18 +25,15 @@ def peak(x: Tensor) -> Tensor:
     return ops.where(ops.isnan(total), total, ops.max(x, axis=-1))
 
 
-def highest(x: Tensor) -> tuple[Tensor, Tensor]:
-    """As `top_k(x, 1)`, but faster, and the first of equal values on every backend."""
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` highest values in falling order, and their int32 indices.
+
+    One is found without sorting, and is the first of equal values on every backend.
+    """
     if NAME == "torch":
-        values, places = x.max(-1, keepdim=True)
+        values, places = x.max(-1, keepdim=True) if k == 1 else x.topk(k)
         return values, places.int()
+    if k > 1:
+        return ops.top_k(x, k)
     places = ops.expand_dims(ops.cast(ops.argmax(x, axis=-1), "int32"), -1)
     return ops.max(x, axis=-1, keepdims=True), places
-
-
-def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The `k` highest values in falling order, and their int32 indices."""
-    if NAME == "torch":
-        values, places = x.topk(k)
-        return values, places.int()
-    return ops.top_k(x, k)

@@ -56,8 +56,7 @@ def known(x: Any) -> np.ndarray | None:
     if isinstance(x, keras.KerasTensor):
         return None
     if NAME == "torch":
-        tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        return None if tracing or x.is_meta else to_numpy(x)
+        return None if torch_is_tracing() or x.is_meta else to_numpy(x)
     if NAME == "jax" and isinstance(x, jax.core.Tracer):
         return None
     if NAME == "tensorflow" and not tf.executing_eagerly():
@@ -89,6 +88,11 @@ def on_cpu(x: Tensor) -> bool:
 def is_inferring_shapes() -> bool:
     """Whether Keras is running `call` on torch with made-up sizes for the unknown ones."""
     return NAME == "torch" and ops.convert_to_tensor(0).is_meta
+
+
+def torch_is_tracing() -> bool:
+    """Whether torch is recording a graph, to compile or to export."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def is_tracing_for_onnx() -> bool:

@@ -19,7 +19,7 @@ def best_tokens(logits: Tensor, k: int, barred: int | None) -> tuple[Tensor, Ten
     rows, size = logits.shape
     width = _group_width(size)
     if size < 4 * k * width or (not backend.COMPILES and rows * size <= _FEW):
-        return _top_k(without(logits, barred), k)
+        return backend.top_k(without(logits, barred), k)
     if size % width:
         logits = ops.pad(logits, ((0, 0), (0, -size % width)), constant_values=IMPOSSIBLE)
     count = -(-size // width)
@@ -29,10 +29,10 @@ def best_tokens(logits: Tensor, k: int, barred: int | None) -> tuple[Tensor, Ten
         group, place = divmod(barred, width)
         others = ops.max(without(groups[:, group], place), axis=-1, keepdims=True)
         maxima = backend.where(backend.indices(count) == group, others, maxima)
-    _, chosen = _top_k(maxima, k)
+    _, chosen = backend.top_k(maxima, k)
     ids = backend.reshape(chosen[..., None] * width + backend.indices(width), (-1, k * width))
     values = backend.reshape(pick(groups, chosen), (-1, k * width))
-    best, places = _top_k(without(values, barred, ids), k)
+    best, places = backend.top_k(without(values, barred, ids), k)
     return best, ops.minimum(pick(ids, places), size - 1)
 
 
@@ -49,10 +49,6 @@ def pick(values: Tensor, indices: Tensor) -> Tensor:
     rows, count, *rest = backend.shape(values)
     flat = backend.reshape(values, (rows * count, *rest))
     return backend.take(flat, backend.indices(rows)[:, None] * count + indices, axis=0)
-
-
-def _top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    return backend.highest(values) if k == 1 else backend.top_k(values, k)
 
 
 @cache
