@@ -17,7 +17,7 @@ from keras_pe.cli.training import train as train
 def demo(out: str | None = None, **options: Any) -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        progress_bar(pe.text.training.log_validation) as on_progress,
+        progress_bar(pe.text.trainer.training.log_validation) as on_progress,
     ):
         result = pe.text.demo(out or Path(scratch, "model"), on_progress=on_progress, **options)
     for source, output in result.translations[:6]:

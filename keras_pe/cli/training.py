@@ -57,11 +57,11 @@ def add_arguments(train: argparse.ArgumentParser) -> None:
 
 
 def train(**options: Any) -> None:
-    with progress_bar(pe.text.training.log_validation) as bar:
+    with progress_bar(pe.text.trainer.training.log_validation) as bar:
 
         def on_preparation(stage: str, done: int, total: int | None) -> None:
             bar.preparing(stage, done, total)
-            pe.text.preparation.log_preparation(stage, done, total)
+            pe.text.data.preparation.log_preparation(stage, done, total)
 
         pe.text.train(on_progress=bar, on_preparation=on_preparation, **options)
     where = " on process 0" if options.get("process_id", os.getenv("RANK", "0") != "0") else ""

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keras_pe.installation import MissingPackageError
-from keras_pe.text import folder
-from keras_pe.text.atomic import new_folder
-from keras_pe.text.corpus import FilePath
-from keras_pe.text.demo_corpus import demo_pairs
+from keras_pe.text.data.corpus import FilePath
+from keras_pe.text.data.demo_corpus import demo_pairs
+from keras_pe.text.data.preparation import prepare
 from keras_pe.text.exporting import export
-from keras_pe.text.preparation import prepare
-from keras_pe.text.recipe import Recipe
-from keras_pe.text.training import log_validation, train_prepared
+from keras_pe.text.storage import folder
+from keras_pe.text.storage.atomic import new_folder
+from keras_pe.text.trainer.recipe import Recipe
+from keras_pe.text.trainer.training import log_validation, train_prepared
 from keras_pe.text.translator import Translator
 from keras_pe.training.loop import Progress
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sacrebleu.metrics import BLEU, CHRF
 
 from keras_pe import arguments
-from keras_pe.text.corpus import FilePath, read_aligned
+from keras_pe.text.data.corpus import FilePath, read_aligned
 from keras_pe.text.translator import NUM_BEAMS, Translator
 
 

@@ -3,9 +3,9 @@
 import json
 
 from keras_pe.generation.export import export_generator
-from keras_pe.text import folder
-from keras_pe.text.atomic import new_folder
-from keras_pe.text.corpus import FilePath
+from keras_pe.text.data.corpus import FilePath
+from keras_pe.text.storage import folder
+from keras_pe.text.storage.atomic import new_folder
 from keras_pe.text.translator import NUM_BEAMS, Translator
 
 _MARKER = "keras_pe_export.json"

@@ -11,10 +11,10 @@ from typing import Any, Self
 from keras_pe import arguments, backend
 from keras_pe.generation.requests import FULL_PART, power_of_two
 from keras_pe.models import Seq2SeqTransformer
-from keras_pe.text import folder
-from keras_pe.text.atomic import new_folder
-from keras_pe.text.corpus import MAX_LINE_CHARACTERS
-from keras_pe.text.tokenizer import END_ID, PAD_ID, Tokenizer
+from keras_pe.text.data.corpus import MAX_LINE_CHARACTERS
+from keras_pe.text.data.tokenizer import END_ID, PAD_ID, Tokenizer
+from keras_pe.text.storage import folder
+from keras_pe.text.storage.atomic import new_folder
 
 #: The longest line that `translate` takes. Sentences are rarely a quarter of this.
 MAX_LINE_TOKENS = 512

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 import keras_pe as pe
-from keras_pe.text.demo_corpus import demo_pairs
+from keras_pe.text.data.demo_corpus import demo_pairs
 from tests.helpers import array, randomize
 
 RECIPE = {

@@ -11,7 +11,7 @@ from sacrebleu import corpus_bleu
 
 import keras_pe as pe
 from keras_pe.cli import main
-from keras_pe.text.demo_corpus import demo_pairs
+from keras_pe.text.data.demo_corpus import demo_pairs
 from tests.helpers import BACKEND, DATA, python
 
 FOLDER = DATA / "format_1" / "translator"
@@ -49,7 +49,7 @@ def test_train_reports_and_writes_a_folder(corpus, tmp_path, capsys):
 
 @once
 def test_train_fails_before_training_and_loses_nothing(corpus, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(pe.text.training, "train_model", None)
+    monkeypatch.setattr(pe.text.trainer.training, "train_model", None)
     taken = shutil.copytree(FOLDER, tmp_path / "taken")
     (tmp_path / "short.txt").write_text("one line\n")
     for arguments, message in [

@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from keras_pe.text.corpus import (
+from keras_pe.text.data.corpus import (
     MAX_LINE_CHARACTERS,
     Corpus,
     clean,

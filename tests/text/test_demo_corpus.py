@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from keras_pe.text.demo_corpus import demo_pairs
+from keras_pe.text.data.demo_corpus import demo_pairs
 
 pytestmark = pytest.mark.once
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import keras_pe as pe
-from keras_pe.text import preparation, spool
-from keras_pe.text.corpus import clean, stream_pairs
-from keras_pe.text.demo_corpus import demo_pairs
+from keras_pe.text.data import preparation, spool
+from keras_pe.text.data.corpus import clean, stream_pairs
+from keras_pe.text.data.demo_corpus import demo_pairs
 from tests.helpers import DATA, ROOT
 from tests.text.runs import train, write_corpus
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_pe.models import Seq2SeqTransformer
-from keras_pe.text.tokenizer import Tokenizer
+from keras_pe.text.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL, TOKENIZER = "keras_pe.json", "model.keras", "tokenizer.json"

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from keras_pe.text.recipe import Recipe
-from keras_pe.text.spool import Spool
-from keras_pe.text.tokenizer import END_ID, START_ID, Tokenizer
+from keras_pe.text.data.spool import Spool
+from keras_pe.text.data.tokenizer import END_ID, START_ID, Tokenizer
+from keras_pe.text.trainer.recipe import Recipe
 from keras_pe.training.pairs import TokenPairs
 
 logger = logging.getLogger("keras_pe")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import BinaryIO
 
-from keras_pe.text.spool import Spool
+from keras_pe.text.data.spool import Spool
 
 MAX_LINE_CHARACTERS = 10_000
 

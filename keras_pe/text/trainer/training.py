@@ -12,11 +12,11 @@ import keras
 import numpy as np
 
 from keras_pe import arguments, backend
-from keras_pe.text.corpus import FilePath, stream_pairs
-from keras_pe.text.preparation import OnPreparation, Prepared, log_preparation, prepare
-from keras_pe.text.recipe import Recipe
+from keras_pe.text.data.corpus import FilePath, stream_pairs
+from keras_pe.text.data.preparation import OnPreparation, Prepared, log_preparation, prepare
+from keras_pe.text.storage.workspace import CHECKPOINT, Workspace
+from keras_pe.text.trainer.recipe import Recipe
 from keras_pe.text.translator import Translator
-from keras_pe.text.workspace import CHECKPOINT, Workspace
 from keras_pe.training.batches import PairBatches
 from keras_pe.training.checkpoint import Checkpoint
 from keras_pe.training.devices import Devices, find_devices

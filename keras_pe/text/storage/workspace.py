@@ -9,9 +9,9 @@ from pathlib import Path
 
 import filelock
 
-from keras_pe.text import folder
-from keras_pe.text.atomic import check_place, new_folder, unwritable
-from keras_pe.text.corpus import FilePath
+from keras_pe.text.data.corpus import FilePath
+from keras_pe.text.storage import folder
+from keras_pe.text.storage.atomic import check_place, new_folder, unwritable
 from keras_pe.text.translator import Translator
 
 CHECKPOINT = "state.npz"

@@ -11,7 +11,7 @@ from typing import Self
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
-from keras_pe.text.corpus import clean
+from keras_pe.text.data.corpus import clean
 
 PAD_ID, START_ID, END_ID = 0, 1, 2
 
