@@ -16,7 +16,7 @@ except MissingPackageError:
 else:
     # Importing registers the classes with Keras, which lets saved models load.
     from keras_pe import generation, layers, models, training
-    from keras_pe.layers.keras_hub_files import load_keras_hub_model
+    from keras_pe.pretrained.keras_hub import load_keras_hub_model
 
 
 def __getattr__(name: str) -> Any:

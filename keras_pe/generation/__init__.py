@@ -1,6 +1,6 @@
 """The decoding loop and its search strategies."""
 
-from keras_pe.generation.export import export_generator
+from keras_pe.export.generator import export_generator
 from keras_pe.generation.generator import Generator
 from keras_pe.generation.options import SearchOptions
 

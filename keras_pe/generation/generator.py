@@ -12,7 +12,7 @@ from keras_pe.generation.loop import Loop, Request
 from keras_pe.generation.options import MAX_NEW_TOKENS, SearchOptions
 from keras_pe.generation.prompts import token_rows
 from keras_pe.generation.requests import checked_limits, random_streams, requests, worth_halving
-from keras_pe.layers.rotary_embedding import RotaryEmbedding
+from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.sublayers import walk
 
 _OPTIONS = ("max_new_tokens", "seed", *(field.name for field in fields(SearchOptions)))

@@ -20,9 +20,9 @@ from keras_pe.generation import constraints, storage
 from keras_pe.generation.candidates import IMPOSSIBLE, best_tokens, pick, without
 from keras_pe.generation.options import SearchOptions
 from keras_pe.generation.search import Search, beam_step, begin, single_step
-from keras_pe.layers.decoding_cache import DecodingCache, Pair
+from keras_pe.layers.attention.cache import DecodingCache, Pair
 from keras_pe.layers.masks import read_mask, with_mask
-from keras_pe.layers.positions import resolve_positions
+from keras_pe.layers.positions.resolve import resolve_positions
 
 _WORTH_DROPPING = 0.2  # The share of finished rows that pays for copying the others' caches.
 

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.decoding_cache import Pair
+from keras_pe.layers.attention.cache import Pair
 
 
 def with_room(pair: Pair, kept: int | Tensor, room: int | Tensor) -> Pair:

@@ -14,7 +14,7 @@ from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.inspect.steps import Step
 from keras_pe.layers import probe
-from keras_pe.layers.dropout import Dropout
+from keras_pe.layers.blocks.dropout import Dropout
 from keras_pe.layers.masks import read_mask
 
 #: Attention keeps the heads of these apart. Textbooks show them at the full width.

@@ -9,7 +9,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.inspect.canvas import Axes, heat_map, labelled, legend
 from keras_pe.layers import PositionScheme
-from keras_pe.layers.schemes import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
+from keras_pe.layers.positions.registry import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
 
 
 def plot_encoding(

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from keras_pe.layers.attention_pattern import HIDDEN
+from keras_pe.layers.attention.mask import HIDDEN
 
 _HEADER = ("layer", "step", "shape", "values")
 

@@ -7,7 +7,7 @@ import keras
 
 from keras_pe import arguments
 from keras_pe.inspect.canvas import LITERAL, Axes, labelled, legend
-from keras_pe.training.loop import Progress
+from keras_pe.text.trainer.loop import Progress
 
 
 def plot_training(history: Any, metric: str = "loss", ax: Axes | None = None) -> Axes:

@@ -8,10 +8,10 @@ import numpy as np
 from keras import ops
 
 from keras_pe import arguments
-from keras_pe.layers.attention import Attention
-from keras_pe.layers.grid_position_embedding import GridPositionEmbedding
-from keras_pe.layers.position_embedding import PositionEmbedding
-from keras_pe.layers.rotary_embedding import RotaryEmbedding
+from keras_pe.layers.attention.layer import Attention
+from keras_pe.layers.positions.grid_position_embedding import GridPositionEmbedding
+from keras_pe.layers.positions.position_embedding import PositionEmbedding
+from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.sublayers import walk
 
 PROJECTIONS = ("query", "key", "value", "output")

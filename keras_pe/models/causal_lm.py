@@ -4,7 +4,7 @@ from typing import Any
 from keras_pe.backend import Tensor
 from keras_pe.generation.prompts import token_rows
 from keras_pe.layers.base import register
-from keras_pe.layers.schemes import serialize_scheme
+from keras_pe.layers.positions.registry import serialize_scheme
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.generative_model import GenerativeModel
 from keras_pe.models.stack import Stack

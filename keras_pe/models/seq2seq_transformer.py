@@ -7,8 +7,8 @@ from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.generation.prompts import Rows, token_rows
 from keras_pe.layers.base import register
-from keras_pe.layers.schemes import serialize_scheme
-from keras_pe.layers.token_embedding import TokenEmbedding
+from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
+from keras_pe.layers.positions.registry import serialize_scheme
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.generative_model import GenerativeModel
 from keras_pe.models.layout import check_splits

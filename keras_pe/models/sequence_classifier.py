@@ -7,8 +7,8 @@ from keras import ops
 from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.layers.base import register
-from keras_pe.layers.mean_pooling import MeanPooling
-from keras_pe.layers.schemes import serialize_scheme
+from keras_pe.layers.embeddings.mean_pooling import MeanPooling
+from keras_pe.layers.positions.registry import serialize_scheme
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.stack import Stack
 from keras_pe.models.transformer_model import TransformerModel, padding_mask, token_embedding

@@ -7,12 +7,12 @@ import numpy as np
 
 from keras_pe.backend import Tensor
 from keras_pe.layers import AddPositions, PositionEmbedding, TransformerDecoder, TransformerEncoder
-from keras_pe.layers.decoding_cache import DecodingCache
-from keras_pe.layers.dropout import Dropout
+from keras_pe.layers.attention.cache import DecodingCache
+from keras_pe.layers.blocks.dropout import Dropout
+from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
+from keras_pe.layers.positions.registry import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
 from keras_pe.layers.ranges import check_indices
-from keras_pe.layers.schemes import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
 from keras_pe.layers.sublayers import built_norm
-from keras_pe.layers.token_embedding import TokenEmbedding
 from keras_pe.models.architecture import Architecture
 
 

@@ -10,8 +10,8 @@ from keras_pe import arguments, backend
 from keras_pe.backend import Tensor, distribution
 from keras_pe.layers import quantization
 from keras_pe.layers.base import check_dense
+from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
 from keras_pe.layers.masks import read_mask
-from keras_pe.layers.token_embedding import TokenEmbedding
 from keras_pe.models.architecture import Architecture
 from keras_pe.training.loss import TokenCrossEntropy
 

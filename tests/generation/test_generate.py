@@ -186,7 +186,7 @@ def test_few_compilations_and_fresh_weights(monkeypatch):
 
 
 def test_the_source_is_projected_once_per_sentence(monkeypatch):
-    model, shapes, project = varied(pe.models.Seq2SeqTransformer), [], pe.layers.attention.project
+    model, shapes, project = varied(pe.models.Seq2SeqTransformer), [], pe.layers.attention.layer.project
     key_dense = model.decoder.blocks[0]._cross_attention_layer.key_dense
 
     def recording(layer, x, **options):
@@ -194,7 +194,7 @@ def test_the_source_is_projected_once_per_sentence(monkeypatch):
             shapes.append(x.shape[0])
         return project(layer, x, **options)
 
-    monkeypatch.setattr(pe.layers.attention, "project", recording)
+    monkeypatch.setattr(pe.layers.attention.layer, "project", recording)
     model.generate(ROWS[:2], 4, num_beams=3, end_token_id=None)
     assert shapes == [2]
 

@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot
 
 import keras_pe as pe
-from keras_pe.training.loop import Progress
+from keras_pe.text.trainer.loop import Progress
 from tests.helpers import built, close, documented_scheme
 
 once = pytest.mark.once

@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 
 from keras_pe import backend, layers
-from keras_pe.layers import attention_kernel
+from keras_pe.layers.attention import kernel
 from tests.helpers import BACKEND, array, built, close, gradients, normal, run
 
 LENGTH = 11
@@ -66,8 +66,8 @@ def test_outputs_and_gradients(case, monkeypatch):
         return gradients(layer, lambda x: ops.sum(ops.multiply(forward(x), weights)), x)
 
     whole, calls, mapped = results(), [], backend.map_recomputed
-    monkeypatch.setattr(attention_kernel, "CPU_BLOCK", 1)
-    monkeypatch.setattr(attention_kernel, "MIN_BLOCK_QUERIES", 3)
+    monkeypatch.setattr(kernel, "CPU_BLOCK", 1)
+    monkeypatch.setattr(kernel, "MIN_BLOCK_QUERIES", 3)
     monkeypatch.setattr(backend, "map_recomputed", lambda *a: calls.append(1) or mapped(*a))
     for actual, expected in zip(results(), whole, strict=True):
         close(actual, expected, 1e-4)

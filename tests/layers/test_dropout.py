@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from keras_pe import layers
-from keras_pe.layers.dropout import Dropout
+from keras_pe.layers.blocks.dropout import Dropout
 from tests.helpers import array, built, close, differ, normal
 
 

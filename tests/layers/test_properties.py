@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_pe import layers
-from keras_pe.layers import attention_pattern, sine_position_encoding
+from keras_pe.layers.attention import mask as attention_mask
+from keras_pe.layers.positions import sine_position_encoding
 from tests import reference
 from tests.helpers import (
     BACKEND,
@@ -179,8 +180,8 @@ def test_saving_changes_nothing(case):
 
 
 def shift_the_causal_mask(monkeypatch):
-    column = attention_pattern._column
-    monkeypatch.setattr(attention_pattern, "_column", lambda slots: column(slots) + 1)
+    column = attention_mask._column
+    monkeypatch.setattr(attention_mask, "_column", lambda slots: column(slots) + 1)
 
 
 def drop_the_padding_mask(monkeypatch):

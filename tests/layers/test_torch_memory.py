@@ -6,7 +6,7 @@ import torch
 
 import keras_pe as pe
 from keras_pe import backend
-from keras_pe.layers import attention_kernel
+from keras_pe.layers.attention import kernel
 from tests.helpers import BACKEND, built, close, normal
 
 pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="these paths are torch's")
@@ -46,8 +46,8 @@ def test_second_derivatives_of_attention_in_blocks(monkeypatch):
         return torch.autograd.grad(first.square().sum(), [x, layer.position.embeddings.value])
 
     whole = penalty_gradients()
-    monkeypatch.setattr(attention_kernel, "CPU_BLOCK", 1)
-    monkeypatch.setattr(attention_kernel, "MIN_BLOCK_QUERIES", 3)
+    monkeypatch.setattr(kernel, "CPU_BLOCK", 1)
+    monkeypatch.setattr(kernel, "MIN_BLOCK_QUERIES", 3)
     for actual, expected in zip(penalty_gradients(), whole, strict=True):
         close(actual, expected, 1e-3)
 
@@ -78,7 +78,7 @@ def test_blocks_train_a_scheme_that_holds_a_torch_module(monkeypatch):
         return torch.autograd.grad(layer(x)[..., 0].sum(), scheme.linear.module.weight)[0]
 
     whole = gradient()
-    monkeypatch.setattr(attention_kernel, "CPU_BLOCK", 1)
-    monkeypatch.setattr(attention_kernel, "MIN_BLOCK_QUERIES", 3)
+    monkeypatch.setattr(kernel, "CPU_BLOCK", 1)
+    monkeypatch.setattr(kernel, "MIN_BLOCK_QUERIES", 3)
     assert whole.abs().min() > 1e-3
     close(gradient(), whole, 1e-4)

@@ -8,10 +8,10 @@ import pytest
 
 import keras_pe as pe
 from keras_pe import backend
-from keras_pe.training import loop
-from keras_pe.training.batches import PairBatches
-from keras_pe.training.checkpoint import Checkpoint
-from keras_pe.training.loop import Plan, train_model
+from keras_pe.text.trainer import loop
+from keras_pe.text.trainer.batches import PairBatches
+from keras_pe.text.trainer.checkpoint import Checkpoint
+from keras_pe.text.trainer.loop import Plan, train_model
 from tests.helpers import SIZE, array, close
 from tests.training.test_training import random_pairs, token_pairs
 

@@ -7,10 +7,10 @@ import torch
 from keras import ops
 
 import keras_pe as pe
-from keras_pe.training.batches import PairBatches, Place
-from keras_pe.training.devices import Devices
-from keras_pe.training.pairs import TokenPairs
-from keras_pe.training.schedule import Budget, learning_rate
+from keras_pe.text.trainer.batches import PairBatches, Place
+from keras_pe.text.trainer.devices import Devices
+from keras_pe.text.trainer.pairs import TokenPairs
+from keras_pe.text.trainer.schedule import Budget, learning_rate
 from tests import reference
 from tests.helpers import SIZE, array, built, close, gradients, normal, randomize
 
@@ -85,7 +85,7 @@ def pairs_in(batches):
 
 @pytest.mark.once
 def test_an_epoch_holds_each_pair_once_in_one_shape_per_length_class(monkeypatch):
-    monkeypatch.setattr("keras_pe.training.batches._POOL", 200)
+    monkeypatch.setattr("keras_pe.text.trainer.batches._POOL", 200)
     pairs = random_pairs(500, 20) + random_pairs(20, 120)
     batches = PairBatches(token_pairs(pairs), 256)
     stream = list(itertools.islice(batches.stream(0, Place()), 120))

@@ -1,0 +1,1 @@
+"""Writing the decoding loop as a SavedModel or as ONNX graphs."""

@@ -1,0 +1,1 @@
+"""The attention layer with its kernel, masks and caches."""

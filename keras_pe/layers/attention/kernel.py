@@ -1,0 +1,157 @@
+"""Scaled dot-product attention on `(batch, heads, length, head_dim)` tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pe import backend
+from keras_pe.backend import Tensor
+from keras_pe.layers.attention.mask import HIDDEN, Pattern
+from keras_pe.layers.blocks.dropout import Noise
+from keras_pe.layers.positions.scheme import PositionScheme
+
+#: Scores computed at a time: few on a CPU, so that they stay in its cache.
+CPU_BLOCK, ACCELERATOR_BLOCK = 2**20, 2**28
+#: Fewer queries make slow products. Blocks go down to a quarter of it to stay within `_CPU_MOST`.
+MIN_BLOCK_QUERIES = 128
+_CPU_MOST = 6 * 2**20
+#: Causal attention runs in this many stages, each over only the keys that it can see.
+_STAGES = 4
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    scheme: PositionScheme | None,
+    dropout: tuple[float, keras.random.SeedGenerator] | None,
+    return_weights: bool,
+    note: Callable[[str, Tensor], Tensor],
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the attended values and, if asked, the weights before dropout.
+
+    Keys and values may have fewer heads than queries. A query that sees no key gives zeros.
+    `scheme` biases the scores. `dropout` is a rate and a seed generator.
+    """
+    noise = dropout and Noise.draw((*ops.shape(queries)[:3], ops.shape(keys)[2]), *dropout)
+    kernel = _Kernel(pattern, scheme, noise, note)
+    if return_weights:
+        attended, weights = kernel.by_products(queries, keys, values)
+        return attended, note("weights", _seeing_only(pattern, weights))
+    size = _block_size(queries, keys)
+    if size is None or (kernel.fuses(queries) and pattern.is_compact):
+        return kernel.whole(queries, keys, values), None
+    return kernel.in_blocks(queries, keys, values, size), None
+
+
+@dataclass
+class _Kernel:
+    pattern: Pattern
+    scheme: PositionScheme | None
+    noise: Noise | None
+    note: Callable[[str, Tensor], Tensor]
+
+    def fuses(self, queries: Tensor) -> bool:
+        plain = self.scheme is None and self.pattern.bias is None and self.noise is None
+        return plain and backend.has_fused_attention(backend.dtype_of(queries))
+
+    def whole(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not self.fuses(queries):
+            return self.by_products(queries, keys, values)[0]
+        if self.pattern.is_plain:
+            return backend.fused_attention(queries, keys, values, None, self.pattern.causal)
+        attended = backend.fused_attention(queries, keys, values, self.pattern.visible(), False)
+        return _seeing_only(self.pattern, attended)
+
+    def by_products(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        pattern, dtype, visible = self.pattern, backend.dtype_of(queries), self.pattern.visible()
+        scores = _grouped_product(
+            queries * int(queries.shape[3]) ** -0.5, keys, backend.inner_products
+        )
+        scores = self.note("scores", ops.cast(scores, backend.wide(dtype)))
+        if self.scheme is not None:
+            positions = pattern.queries.positions, pattern.keys.positions
+            bias = self.scheme.score_bias(*positions, int(queries.shape[1]))
+            scores = scores + ops.cast(bias, scores.dtype)
+        if pattern.bias is not None:
+            scores = scores + ops.cast(pattern.bias, scores.dtype)
+        if visible is not None:
+            finite = self.scheme is None and pattern.bias is None and dtype != "float16"
+            scores = backend.masked(scores, visible, HIDDEN, finite)
+        weights = ops.cast(backend.softmax(self.note("masked scores", scores)), dtype)
+        kept = weights if self.noise is None else self.noise.apply(weights)
+        return _seeing_only(pattern, _grouped_product(kept, values, _weighted_sums)), weights
+
+    def in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Tensor:
+        """Attention in linear memory, also in the backward pass."""
+        (_, heads, length, head_dim), pattern = queries.shape, self.pattern
+        count = -(-length // size)
+        # The last block is filled up with copies of the last query.
+        indices = np.minimum(np.arange(count * size, dtype="int32"), length - 1).reshape(-1, size)
+        staged = pattern.causal and pattern.queries is pattern.keys
+        edges = sorted({count * stage // _STAGES for stage in range(_STAGES + 1)})
+        outputs = []
+        for first, end in pairwise(edges if staged else (0, count)):
+            rows, seen = ops.convert_to_tensor(indices[first:end]), end * size if staged else None
+            parts = ops.moveaxis(backend.take(queries, rows, axis=2), 2, 0)
+            shared = [keys[:, :, :seen], values[:, :, :seen], pattern.bias]
+            shared += [pattern.queries.positions, pattern.keys.positions]
+            outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, self.scheme))
+        joined = ops.moveaxis(ops.concatenate(outputs, 0), 0, 2)
+        return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length]
+
+    def _block(self, queries: Tensor, rows: Tensor, *shared: Tensor) -> Tensor:
+        # Whatever may need a gradient comes in as an argument.
+        keys, values, bias, query_positions, key_positions = shared
+        seen, noise = keys.shape[2], self.noise
+        pattern = replace(
+            self.pattern,
+            queries=replace(self.pattern.queries, positions=query_positions),
+            keys=replace(self.pattern.keys, positions=key_positions),
+            bias=bias,
+        ).select(rows, backend.indices(seen))
+        if noise is not None:
+            noise = Noise(noise.rate, backend.take(noise.rows, rows, axis=2), noise.columns[:seen])
+        return replace(self, pattern=pattern, noise=noise).whole(queries, keys, values)
+
+
+def _block_size(queries: Tensor, keys: Tensor) -> int | None:
+    """How many queries to take at a time. None is all, as it must be for an unknown length."""
+    (batch, heads, length, _), count = queries.shape, keys.shape[2]
+    if not backend.is_static(length, count) or length <= MIN_BLOCK_QUERIES:
+        return None
+    scores = (batch if isinstance(batch, int) else 8) * heads * length * count
+    usual, most = (CPU_BLOCK, _CPU_MOST) if backend.on_cpu(queries) else (ACCELERATOR_BLOCK,) * 2
+    blocks = min(-(-scores // usual), length // MIN_BLOCK_QUERIES)
+    blocks = max(blocks, min(-(-scores // most), 4 * length // MIN_BLOCK_QUERIES))
+    return -(-length // blocks) if blocks > 1 else None
+
+
+def _seeing_only(pattern: Pattern, x: Tensor) -> Tensor:
+    """`x` with zeros for the queries that see no key."""
+    seeing = pattern.seeing()
+    return x if seeing is None else backend.keep(seeing, x)
+
+
+def _weighted_sums(weights: Tensor, values: Tensor) -> Tensor:
+    return ops.einsum("bhqk,bhkd->bhqd", weights, values)
+
+
+def _grouped_product(left: Tensor, right: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
+    """A product in which consecutive heads of `left` share one head of `right`, uncopied."""
+    heads, shared = int(left.shape[1]), int(right.shape[1])
+    if heads != shared and not backend.is_static(*left.shape):
+        # Exporters to ONNX cannot follow the reshaping below.
+        owners = np.arange(heads, dtype="int32") * shared // heads
+        right, shared = backend.take(right, owners, axis=1), heads
+    if heads == shared:
+        return multiply(left, right)
+    batch, _, length, inner = ops.shape(left)
+    stacked = ops.reshape(left, (batch, shared, heads // shared * length, inner))
+    product = multiply(stacked, right)
+    return ops.reshape(product, (batch, heads, length, ops.shape(product)[3]))

@@ -1,0 +1,136 @@
+"""From the call arguments of a block to an attention pattern, with every shape checked."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keras import ops
+
+from keras_pe import arguments, backend
+from keras_pe.backend import Tensor
+from keras_pe.layers.attention.mask import Pattern, Tokens
+from keras_pe.layers.attention.stacked_cache import StackedCache
+from keras_pe.layers.masks import boolean_mask
+from keras_pe.layers.positions.resolve import resolve_positions, segment_runs
+from keras_pe.layers.positions.scheme import PositionScheme
+from keras_pe.layers.ranges import Guard
+
+
+@dataclass
+class PatternBuilder:
+    """Builds the pattern of `queries` attending to `source`, both `(batch, length, width)`.
+
+    `prefix` is that of the mask arguments, for error messages.
+    """
+
+    prefix: str
+    queries: Tensor
+    source: Tensor
+    guard: Guard
+    cache: StackedCache | None = None
+
+    def masked(self, padding_mask: Tensor | None, attention_mask: Tensor | None) -> Pattern:
+        """A pattern with the two masks and nothing else."""
+        mask, allowed = (
+            None if given is None else boolean_mask(self.prefix + name, given, self.guard)
+            for name, given in (("padding_mask", padding_mask), ("attention_mask", attention_mask))
+        )
+        check_masks(self.prefix, self.queries, self.source, self._key_count, mask, allowed)
+        if self.cache is not None:
+            mask = self.cache.key_mask(mask)
+        return Pattern(Tokens(), Tokens(mask=mask), allowed=allowed)
+
+    def within_sequence(
+        self,
+        pattern: Pattern,
+        causal: bool,
+        window: int | None,
+        scheme: PositionScheme | None,
+        positions: Tensor | None,
+        segment_ids: Tensor | None,
+    ) -> Pattern:
+        """Adds to `pattern` what only self-attention has: order, positions and segments."""
+        cache, keys = self.cache, replace(pattern.keys)
+        count = ops.shape(self.source)[1] if cache is None else ops.shape(cache.tensor)[2]
+        if causal:
+            keys.slots = ops.expand_dims(backend.indices(count), 0)
+        if segment_ids is not None:
+            keys.segments = segment_runs(self._per_key("segment_ids", segment_ids))
+        if window is not None or (scheme is not None and positions is None):
+            counts_all = scheme is not None and scheme.fixed_length
+            mask = None if counts_all else keys.mask
+            keys.order = ops.convert_to_tensor(
+                resolve_positions(count, padding_mask=mask, segment_ids=keys.segments)
+            )
+        if positions is None:
+            keys.positions = keys.order
+            if scheme is not None and not causal and cache is None:
+                scheme.check_whole(self.source.shape)
+        elif scheme is None:
+            raise ValueError("`positions` was given, but this block has no `position` scheme.")
+        else:
+            positions = resolve_positions(None, positions=positions)
+            keys.positions = self._per_key("positions", positions, scheme.has_hook("score_bias"))
+        queries = keys if cache is None else keys.select(cache.new_slots(self.queries))
+        return replace(pattern, queries=queries, keys=keys, causal=causal, window=window)
+
+    def across_sequences(
+        self, pattern: Pattern, segment_ids: Tensor | None, source_segment_ids: Tensor | None
+    ) -> Pattern:
+        """Adds to `pattern` the segments that pair packed targets with their sources."""
+        if (segment_ids is None) != (source_segment_ids is None):
+            raise ValueError(
+                "With cross-attention, pass both `segment_ids` and `encoder_segment_ids`, "
+                "or neither."
+            )
+        if segment_ids is not None:
+            pattern.queries.segments = ops.cast(segment_ids, "int32")
+            source_ids = self._per_key("encoder_segment_ids", source_segment_ids)
+            pattern.keys.segments = ops.cast(source_ids, "int32")
+        return pattern
+
+    def biased(self, pattern: Pattern, bias: Tensor | None, heads: int) -> Pattern:
+        if bias is None:
+            return pattern
+        bias = ops.convert_to_tensor(bias)
+        if not backend.is_float(bias):
+            allowed = "floats to add to the scores (masks go in the attention mask)"
+            arguments.refuse("attention_bias", backend.dtype_of(bias), allowed)
+        batch, length = self.queries.shape[:2]
+        sizes = {"batch": batch, "heads": heads, "queries": length, "keys": self._key_count}
+        arguments.shape("attention_bias", bias.shape, **{k: (v, 1) for k, v in sizes.items()})
+        return replace(pattern, bias=bias)
+
+    @property
+    def _key_count(self) -> Any:
+        return self.source.shape[1] if self.cache is None else self.cache.tensor.shape[2]
+
+    def _per_key(self, name: str, values: Tensor, whole: bool = True) -> Tensor:
+        values = ops.convert_to_tensor(values)
+        _check_per_token(name, values, self.source, self._key_count)
+        if self.cache is None:
+            return values
+        if whole:
+            self.cache.require_whole(name, values)
+        return self.cache.per_slot(values)
+
+
+def check_masks(
+    prefix: str,
+    queries: Tensor,
+    source: Tensor,
+    key_count: Any,
+    padding_mask: Tensor | None,
+    attention_mask: Tensor | None,
+) -> None:
+    """Checks the shapes of the masks. The tensors may be symbolic."""
+    if padding_mask is not None:
+        _check_per_token(f"{prefix}padding_mask", padding_mask, source, key_count)
+    if attention_mask is not None:
+        batch, length = queries.shape[:2]
+        sizes = {"batch": (batch, 1), "queries": (length, 1), "keys": (key_count, 1)}
+        arguments.shape(f"{prefix}attention_mask", attention_mask.shape, **sizes)
+
+
+def _check_per_token(name: str, values: Tensor, source: Tensor, key_count: Any) -> None:
+    batch, length = source.shape[:2]
+    arguments.shape(name, values.shape, batch=(batch, 1), length=(length, key_count))

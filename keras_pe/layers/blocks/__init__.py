@@ -1,0 +1,1 @@
+"""The encoder and decoder blocks, their parts, and the stack of them."""

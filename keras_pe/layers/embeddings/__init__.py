@@ -1,0 +1,1 @@
+"""Token tables and heads: the two ends of a model."""

@@ -1,0 +1,1 @@
+"""Position schemes, and how tokens get their positions."""

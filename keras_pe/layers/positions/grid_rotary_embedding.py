@@ -1,0 +1,81 @@
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from keras_pe import arguments, backend
+from keras_pe.backend import Shape, Tensor
+from keras_pe.layers.base import register
+from keras_pe.layers.positions.angles import geometric_frequencies, sin_cos
+from keras_pe.layers.positions.grid_scheme import GridScheme
+from keras_pe.layers.positions.rotary_embedding import PAIRINGS, rotate
+from keras_pe.layers.positions.scheme import positions_along, spread
+
+
+@register
+class GridRotaryEmbedding(GridScheme):
+    """Axial rotary positions: each axis of a grid turns its own share of the feature pairs.
+
+    Attention scores then depend on the offset between two cells along each axis.
+
+    Args:
+        grid_shape: Sizes of the axes, such as `(rows, columns)` or `(frames, rows, columns)`.
+        max_wavelength: The base of the frequencies. Grid axes are short, so the default is low.
+        pairing: As in `RotaryEmbedding`.
+
+    Call arguments:
+        inputs: `(batch, *grid_shape, features)` or `(batch, cells, features)`, with or without
+            an axis of heads before the features.
+        start_index: Row-major number of the first cell.
+        positions: Row-major numbers of the cells. Overrides `start_index`.
+
+    Returns:
+        The rotated inputs.
+
+    Example:
+
+    >>> rotary = pe.layers.GridRotaryEmbedding((4, 6))
+    >>> encoder = pe.layers.TransformerEncoder(32, num_heads=2, position=rotary)
+    >>> tuple(encoder(np.ones((1, 24, 16))).shape)
+    (1, 24, 16)
+    """
+
+    def __init__(
+        self,
+        grid_shape: Sequence[int],
+        max_wavelength: float = 100,
+        pairing: str = "half",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(grid_shape, **kwargs)
+        self.max_wavelength = arguments.positive("max_wavelength", max_wavelength)
+        self.pairing = arguments.choice("pairing", pairing, PAIRINGS)
+
+    def build(self, input_shape: Shape) -> None:
+        self._axes(input_shape[-1])
+
+    def transform(self, queries: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self._rotate(queries, positions), self._rotate(keys, positions)
+
+    def _call_flat(self, inputs: Tensor, start_index: Tensor, positions: Tensor | None) -> Tensor:
+        x = ops.cast(inputs, self.compute_dtype)
+        return self._rotate(x, positions_along(x, 1, start_index, positions))
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        shares = [
+            sin_cos(
+                coordinates,
+                geometric_frequencies(pairs, 2 * pairs, self.max_wavelength),
+                backend.dtype_of(x),
+            )
+            for coordinates, pairs in self._axes(int(x.shape[-1]))
+        ]
+        sin, cos = (
+            spread(self._read(ops.concatenate(tables, axis=-1), positions), 1, len(x.shape))
+            for tables in zip(*shares, strict=True)
+        )
+        return rotate(x, sin, cos, self.pairing)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"max_wavelength": self.max_wavelength, "pairing": self.pairing}
+        return {**super().get_config(), **own}
