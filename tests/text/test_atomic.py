@@ -73,6 +73,16 @@ def test_overwrite_keeps_the_users_files(out):
     assert os.listdir(out.parent) == ["out"]
 
 
+def test_outdated_files_go_but_a_linked_folder_is_left_alone(tmp_path, out):
+    fill(tmp_path, {"out/marker": "old", "out/parts/ours": "old", "elsewhere/ours": "1"})
+    (out / "assets").symlink_to(tmp_path / "elsewhere")
+    with new_folder(out, True, marker="marker", outdated=["parts", "assets", "*/ours"]) as staging:
+        fill(staging, NEW)
+        (staging / "assets").mkdir()
+    assert sorted(os.listdir(out)) == ["assets", "marker"]
+    assert (out / "assets" / "ours").read_text() == "1"
+
+
 def test_users_folder_survives_a_name_clash(out):
     fill(out, OLD | {"extra/mine": "1"})
     with pytest.raises(FileExistsError, match=r"Take what you need from .*out\.old-"):

@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 
@@ -28,7 +29,8 @@ def new_folder(
             lacks are carried over.
         marker: The name of a file that every folder of this kind holds. A folder without it is
             never replaced. None joins the new files to whatever is there.
-        outdated: Names that belong to the previous result, and so are not carried over.
+        outdated: Patterns of the relative paths that belong to the previous result. Such a file
+            is not carried over, and such a folder only if other files are in it.
         within: Another place for the staging folder, on the same file system.
 
     Raises:
@@ -63,7 +65,8 @@ def new_folder(
     _sync(target.parent)
     if old.exists():
         try:
-            _carry_over(old, target, outdated)
+            _remove_outdated(old, outdated)
+            _carry_over(old, target)
             _sync(target)
             shutil.rmtree(old)
         except OSError as error:
@@ -135,13 +138,29 @@ def _swap(staging: Path, target: Path, old: Path) -> None:
             old.rename(target)
 
 
-def _carry_over(old: Path, new: Path, outdated: Collection[str] = ()) -> None:
+def _remove_outdated(folder: Path, patterns: Collection[str], prefix: str = "") -> None:
+    """Delete what `patterns` name. Links are not followed, and links to folders stay."""
+    for entry in list(folder.iterdir()):
+        if not any(fnmatchcase(prefix + entry.name, pattern) for pattern in patterns):
+            continue
+        if not entry.is_dir():
+            entry.unlink()
+        elif not entry.is_symlink():
+            _remove_outdated(entry, patterns, f"{prefix}{entry.name}/")
+            if not any(entry.iterdir()):
+                entry.rmdir()
+
+
+def _carry_over(old: Path, new: Path) -> None:
     """Move into `new` everything in `old` that `new` has no newer version of."""
-    for entry in [entry for entry in old.iterdir() if entry.name not in outdated]:
+    for entry in list(old.iterdir()):
         twin = new / entry.name
         if entry.is_dir() and not entry.is_symlink() and twin.is_dir():
             _carry_over(entry, twin)
         elif not os.path.lexists(twin):
+            entry.rename(twin)
+        elif entry.is_dir() and twin.is_dir() and not any(twin.iterdir()):
+            twin.rmdir()  # The user made this folder a link.
             entry.rename(twin)
         elif entry.is_dir() != twin.is_dir():
             raise FileExistsError(f"{entry.name} is a file in one and a folder in the other")
