@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,10 +19,30 @@ def require(extra: str, *modules: str) -> None:
     """Raises unless all `modules`, which come with `extra`, can be imported."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
-        raise MissingPackageError(
-            f"This needs {' and '.join(missing)}. Install the '{extra}' extra: "
-            f'pip install ".[{extra}]" in the keras_pe checkout.'
-        )
+        raise _needs(" and ".join(missing), extra)
+
+
+def require_version(extra: str, package: str, lowest: str, below: str | None = None) -> None:
+    """Raises if `package`, which comes with `extra`, is installed in a version that cannot work."""
+    try:
+        installed = metadata.version(package)
+    except metadata.PackageNotFoundError:  # It was not installed by pip, so there is no telling.
+        return
+    release = _release(installed)
+    if release < _release(lowest) or (below and release >= _release(below)):
+        allowed = f">={lowest}" + (f",<{below}" if below else "")
+        raise _needs(f"{package}{allowed}, and {installed} is installed", extra)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _needs(what: str, extra: str) -> MissingPackageError:
+    return MissingPackageError(
+        f"This needs {what}. Install the '{extra}' extra: "
+        f'pip install ".[{extra}]" in the keras_pe checkout.'
+    )
 
 
 def require_backend() -> None:

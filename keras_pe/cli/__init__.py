@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from keras_pe.cli import commands, display, process
-from keras_pe.cli.parser import build_parser
+from keras_pe.cli.parser import parse
 from keras_pe.installation import MissingPackageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
-    options = vars(build_parser().parse_args(argv))
+    options = parse(argv)
     command = getattr(commands, options.pop("command"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

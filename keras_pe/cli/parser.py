@@ -1,13 +1,26 @@
 """The commands' arguments. One that is left out takes the Python function's default."""
 
 import argparse
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from keras_pe import __version__
-from keras_pe.cli import training
+from keras_pe.cli import corpus, training
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> dict[str, Any]:
+    """Returns the command's name as `command`, and its arguments, which may come in any order."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _build_parsers()
+    # argparse mixes options with positionals only in a parser that has no subcommands. Some
+    # versions then lose a `--`, so that is left to the plain parser.
+    if words and words[0] in commands and "--" not in words:
+        return {"command": words[0], **vars(commands[words[0]].parse_intermixed_args(words[1:]))}
+    return vars(parser.parse_args(words))
+
+
+def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="keras-pe", description="Train, run and export a Transformer translator."
     )
@@ -35,8 +48,11 @@ def build_parser() -> argparse.ArgumentParser:
     translate.add_argument(
         "--attention", metavar="PICTURE", help="draw the first sentence's attention (.png, .svg)"
     )
-    evaluate.add_argument("source", metavar="SOURCE_FILE")
-    evaluate.add_argument("reference", metavar="REFERENCE_FILE")
+    evaluate.add_argument("source", metavar="SOURCE_FILE", help="sentences, or a file of pairs")
+    evaluate.add_argument(
+        "reference", metavar="REFERENCE_FILE", nargs="?", help="their translations"
+    )
+    corpus.add_arguments(evaluate)
     evaluate.add_argument(
         "--tokenize", metavar="NAME", help="BLEU's tokenizer: 13a (default), none, intl, char or zh"
     )
@@ -50,4 +66,4 @@ def build_parser() -> argparse.ArgumentParser:
 
     for writer in (demo, train, export):
         writer.add_argument("--overwrite", action="store_true", help="replace an earlier result")
-    return parser
+    return parser, commands.choices

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import keras_pe as pe
+from keras_pe.cli import corpus
 from keras_pe.cli.display import progress_bar
 
 _RECIPE: dict[str, tuple[Any, str]] = {
@@ -31,7 +32,7 @@ _RECIPE: dict[str, tuple[Any, str]] = {
 
 
 def add_arguments(train: argparse.ArgumentParser) -> None:
-    train.add_argument("source", metavar="SOURCE_FILE", help="sentences, or tab-separated pairs")
+    train.add_argument("source", metavar="SOURCE_FILE", help="sentences, or a file of pairs")
     train.add_argument("target", metavar="TARGET_FILE", nargs="?", help="their translations")
     train.add_argument("--out", metavar="DIR", required=True, help="the model folder")
     train.add_argument(
@@ -40,6 +41,7 @@ def add_arguments(train: argparse.ArgumentParser) -> None:
     for name, (kind, summary) in _RECIPE.items():
         metavar = "N" if kind in (int, float) else "NAME"
         train.add_argument(f"--{name}", type=kind, metavar=metavar, help=summary)
+    corpus.add_arguments(train)
     long_runs = train.add_argument_group("checkpoints")
     long_runs.add_argument(
         "--resume",

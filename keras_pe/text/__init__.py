@@ -1,11 +1,16 @@
 """Translation, text in and text out. Needs the `text` extra."""
 
-from keras_pe.installation import require, require_backend
+from keras_pe.installation import require, require_backend, require_version
 
 require_backend()
 require("text", "tokenizers", "sacrebleu", "filelock")
+require_version("text", "tokenizers", "0.20", below="1")
+require_version("text", "sacrebleu", "2.4")
+require("text", "tokenizers.trainers")
 
-from keras_pe.text.data.corpus import read_lines, read_pairs
+from keras_pe.text.data.corpus import read_pairs
+from keras_pe.text.data.demo_corpus import demo_pairs
+from keras_pe.text.data.lines import read_lines
 from keras_pe.text.data.tokenizer import Tokenizer
 from keras_pe.text.demonstration import demo
 from keras_pe.text.evaluation import evaluate
@@ -20,6 +25,7 @@ __all__ = [
     "TranslationWarning",
     "Translator",
     "demo",
+    "demo_pairs",
     "evaluate",
     "export",
     "read_lines",

@@ -2,8 +2,8 @@
 
 import json
 
-from keras_pe.generation.export import export_generator
-from keras_pe.text.data.corpus import FilePath
+from keras_pe.export.generator import export_generator
+from keras_pe.text.data.lines import FilePath
 from keras_pe.text.storage import folder
 from keras_pe.text.storage.atomic import new_folder
 from keras_pe.text.translator import NUM_BEAMS, Translator
@@ -12,6 +12,8 @@ _MARKER = "keras_pe_export.json"
 _ARTIFACTS = (
     "saved_model.pb",
     "fingerprint.pb",
+    "variables/variables.index",
+    "variables/variables.data-*-of-*",
     "variables",
     "assets",
     "encoder.onnx",

@@ -4,14 +4,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from keras_pe import arguments, backend
 from keras_pe.generation.requests import FULL_PART, power_of_two
 from keras_pe.models import Seq2SeqTransformer
-from keras_pe.text.data.corpus import MAX_LINE_CHARACTERS
+from keras_pe.text.data.lines import MAX_LINE_CHARACTERS
 from keras_pe.text.data.tokenizer import END_ID, PAD_ID, Tokenizer
 from keras_pe.text.storage import folder
 from keras_pe.text.storage.atomic import new_folder
@@ -19,6 +18,7 @@ from keras_pe.text.storage.atomic import new_folder
 #: The longest line that `translate` takes. Sentences are rarely a quarter of this.
 MAX_LINE_TOKENS = 512
 NUM_BEAMS = 4
+_READ_AHEAD = 1024
 # A compiled batch runs until its last row ends, so it is small. An eager one drops finished rows.
 _SEQUENCES, _BATCH_TOKENS = (FULL_PART, 2048) if backend.COMPILES else (1024, 8192)
 
@@ -71,21 +71,18 @@ class Translator:
         A line of more than 512 tokens or 10,000 characters raises a `ValueError`. An output that
         may be incomplete gives a `TranslationWarning` with the line's number.
         """
-        return list(self.translate_stream(lines, num_beams))
+        sources = list(self._sources(lines, num_beams))  # Any error comes before the long work.
+        return list(self._translate_all(iter(sources), num_beams, _READ_AHEAD))
 
     def translate_stream(
-        self, lines: Iterable[str], num_beams: int = NUM_BEAMS, read_ahead: int = 1024
+        self, lines: Iterable[str], num_beams: int = NUM_BEAMS, read_ahead: int = _READ_AHEAD
     ) -> Iterator[str]:
-        """As `translate`, holding only `read_ahead` lines at a time."""
-        if isinstance(lines, str):
-            arguments.refuse("lines", lines, "a list of strings, such as [text]")
-        arguments.integer("read_ahead", read_ahead)
-        self.model.generator.loop(num_beams=num_beams)  # Checks it before any line is read.
-        sources = (self._encode(number, line) for number, line in enumerate(lines, 1))
-        done = 0
-        while chunk := list(islice(sources, read_ahead)):
-            yield from self._translate_chunk(chunk, done + 1, num_beams)
-            done += len(chunk)
+        """As `translate`, holding only `read_ahead` lines at a time.
+
+        If a line is refused or cannot be read, the lines before it are yielded first.
+        """
+        read_ahead = arguments.integer("read_ahead", read_ahead)
+        yield from self._translate_all(self._sources(lines, num_beams), num_beams, read_ahead)
 
     def token_ids(self, line: str, num_beams: int = NUM_BEAMS) -> tuple[list[int], list[int]]:
         """The ids of `line`, and those of its translation, with the end token if it came."""
@@ -95,7 +92,23 @@ class Translator:
         [target] = self._search([source], num_beams)
         return source, [int(i) for i in target if i != PAD_ID]
 
+    def _sources(self, lines: Iterable[str], num_beams: int) -> Iterator[list[int]]:
+        if isinstance(lines, str):
+            arguments.refuse("lines", lines, "a list of strings, such as [text]")
+        self.model.generator.loop(num_beams=num_beams)  # Checks it before any line is read.
+        return (self._encode(number, line) for number, line in enumerate(lines, 1))
+
+    def _translate_all(
+        self, sources: Iterator[list[int]], num_beams: int, read_ahead: int
+    ) -> Iterator[str]:
+        done = 0
+        for chunk in _chunks(sources, read_ahead):
+            yield from self._translate_chunk(chunk, done + 1, num_beams)
+            done += len(chunk)
+
     def _encode(self, number: int, line: str) -> list[int]:
+        if not isinstance(line, str):
+            raise ValueError(f"Line {number} must be a string. Received: {line!r:.100}")
         if len(line) > MAX_LINE_CHARACTERS:
             size, limit = f"{len(line):,} characters", MAX_LINE_CHARACTERS
         else:
@@ -149,6 +162,23 @@ class Translator:
         message = f"The translation of line {number} may be incomplete: {cause}."
         # With no registry, Python does not remember each message, so memory stays bounded.
         warnings.warn_explicit(message, TranslationWarning, __file__, 0)
+
+
+def _chunks(sources: Iterator[list[int]], size: int) -> Iterator[list[list[int]]]:
+    """Groups of `size` sources. If reading fails, those read so far come before the error."""
+    chunk: list[list[int]] = []
+    try:
+        for source in sources:
+            chunk.append(source)
+            if len(chunk) == size:
+                yield chunk
+                chunk = []
+    except Exception:
+        if chunk:
+            yield chunk
+        raise
+    if chunk:
+        yield chunk
 
 
 def _batches(waiting: list[int], sources: list[list[int]], beams: int) -> list[list[int]]:

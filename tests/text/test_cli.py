@@ -11,6 +11,8 @@ from sacrebleu import corpus_bleu
 
 import keras_pe as pe
 from keras_pe.cli import main
+from keras_pe.cli.parser import parse
+from keras_pe.installation import MissingPackageError, require_version
 from keras_pe.text.data.demo_corpus import demo_pairs
 from tests.helpers import BACKEND, DATA, python
 
@@ -41,9 +43,15 @@ def translator():
 
 
 def test_train_reports_and_writes_a_folder(corpus, tmp_path, capsys):
-    status, _, err = cli(capsys, "train", corpus, "--out", tmp_path / "[bold]m", *TINY)
+    rows = ["[red]a\tb", *corpus.read_text("utf-8").splitlines(), "x" * 20_000 + "\ty", "<P>\t<P>"]
+    corpus.write_text("id\ten\tde\n" + "".join(f"7\t{row}\n" for row in rows), "utf-8")
+    (tmp_path / "dev.csv").write_text("de,en\nder Hund,the dog\n")
+    options = ["--columns", "en", "de", "--validation", tmp_path / "dev.csv", *TINY]
+    status, _, err = cli(capsys, "train", corpus, "--out", tmp_path / "[bold]m", *options)
+    assert "First training pair: '[red]a' -> 'b'" in err
+    assert "First validation pair: 'the dog' -> 'der Hund'" in err
     assert status == 0 and "validation loss" in err
-    assert "1 with an empty side, 1 longer than 256 tokens" in err
+    assert "1 with an empty side, 2 longer than 256 tokens, 1 with a record or markup" in err
     assert pe.text.Translator.load(tmp_path / "[bold]m").model.architecture.hidden_dim == 8
 
 
@@ -55,7 +63,7 @@ def test_train_fails_before_training_and_loses_nothing(corpus, tmp_path, capsys,
     for arguments, message in [
         ([corpus, "--out", taken], "--overwrite"),
         ([corpus, "--out", corpus / "model"], "Cannot write"),
-        ([corpus, tmp_path / "short.txt", "--out", taken, "--overwrite"], "short.txt"),
+        ([tmp_path / "short.txt", corpus, "--out", taken, "--overwrite"], "not sentences"),
         ([tmp_path / "absent.tsv", "--out", tmp_path / "new"], "absent.tsv"),
         ([corpus, "--out", tmp_path / "new", "--minutes", "0"], "minutes=0"),
         ([corpus, "--out", tmp_path / "new", "--position", "rope"], "position='rope'"),
@@ -98,6 +106,8 @@ def test_long_lines_are_refused_and_doubtful_ones_flagged(translator, monkeypatc
         translator.translate(["the dog", "dog " * 600])
     with pytest.raises(ValueError, match="Line 1 has 1,000,000 characters"):
         translator.translate(["x" * 10**6])
+    with pytest.raises(ValueError, match="Line 2 must be a string"):
+        translator.translate(["the dog", float("nan")])
     with pytest.warns(pe.text.TranslationWarning, match="line 2 may be incomplete"):
         translator.translate(["the dog bites the man", "the dog bites the man " * 3])
     monkeypatch.setattr(translator, "_likely_limit", lambda _: 2)
@@ -115,6 +125,93 @@ def test_evaluate_prints_sacrebleus_score(tmp_path, capsys):
     status, out, _ = cli(capsys, "evaluate", FOLDER, tmp_path / "en", tmp_path / "de")
     assert status == 0 and "chrF" in out
     assert f"BLEU {corpus_bleu(list(BITES.values()), [references]).score:.2f}" in out
+    rows = "".join(f"1,{de},{en}\n" for en, de in zip(BITES, references, strict=True))
+    (tmp_path / "test.csv").write_text(f"id,de,en\n{rows}", "utf-8")
+    assert cli(capsys, "evaluate", FOLDER, tmp_path / "test.csv", "--columns", 3, 2)[1] == out
+    for text, message in [("a\n\n", "no partner"), ("a\n" + "b" * 20_000, "de, sentence 2")]:
+        (tmp_path / "de").write_text(text)
+        status, _, err = cli(capsys, "evaluate", FOLDER, tmp_path / "en", tmp_path / "de")
+        assert status == 1 and message in err
+
+
+@once
+@pytest.mark.parametrize(
+    "bad", [b"dog " * 600, b"x" * 50_000, b"B\xe4r", b"a\0"], ids=lambda line: repr(line[:4])
+)
+def test_lines_before_a_bad_one_are_written(bad, translator, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(pe.text.Translator, "load", lambda _: translator)
+    (tmp_path / "in").write_bytes("\n".join([*BITES, ""]).encode() + bad + b"\nthe dog\n")
+    status, out, err = cli(capsys, "translate", FOLDER, tmp_path / "in")
+    assert status == 1 and "line 3" in err.lower()
+    assert out.splitlines() == list(BITES.values())
+
+
+@once
+@pytest.mark.parametrize(
+    "words, expected",
+    [
+        ("translate m --num-beams 1 f", {"model_folder": "m", "num_beams": 1, "file": "f"}),
+        ("translate m", {"model_folder": "m"}),
+        ("translate m -- -f", {"model_folder": "m", "file": "-f"}),
+        ("train a --out m b", {"source": "a", "out": "m", "target": "b"}),
+        (
+            "evaluate m a --num-beams 1 b",
+            {"model_folder": "m", "source": "a", "num_beams": 1, "reference": "b"},
+        ),
+        (
+            "train --columns en 3 a --no-header --out m",
+            {"columns": ["en", 3], "source": "a", "header": False, "out": "m"},
+        ),
+        ("export m --overwrite o", {"model_folder": "m", "overwrite": True, "out": "o"}),
+        ("trace --values m", {"model_folder": "m", "values": True}),
+    ],
+)
+def test_options_may_come_between_positionals(words, expected):
+    assert parse(words.split()) == {"command": words.split()[0], **expected}
+
+
+@once
+@pytest.mark.parametrize("version", ["1.0.1", "1.0rc1", "0.9.4"])
+def test_an_unusable_version_gets_the_message_for_a_missing_extra(version, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: version)
+    with pytest.raises(MissingPackageError, match=rf"{version} is installed.*\.\[text\]"):
+        require_version("text", "tokenizers", "0.20", below="1")
+
+
+@once
+def test_a_folder_with_another_models_file_is_refused(translator, tmp_path):
+    ours, other = tmp_path / "ours", tmp_path / "other"
+    translator.save(ours)
+    state = json.loads(translator.tokenizer.to_json())
+    ids = state["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (tmp_path / "swapped.json").write_text(json.dumps(state))
+    tokenizer = pe.text.Tokenizer.load(tmp_path / "swapped.json")
+    pe.text.Translator(translator.model, tokenizer).save(other)
+    for name in ("tokenizer.json", "model.keras"):
+        mixed = shutil.copytree(ours, tmp_path / f"mixed-{name}")
+        shutil.copy(other / name, mixed)
+        with pytest.raises(ValueError, match="mixes the files of two models"):
+            pe.text.Translator.load(mixed)
+    # Neither another layout of the JSON nor saving the model again makes it another's.
+    (ours / "tokenizer.json").write_text(json.dumps(json.loads(translator.tokenizer.to_json())))
+    translator.model.save(ours / "model.keras")
+    assert pe.text.Translator.load(ours).tokenizer.digest() == translator.tokenizer.digest()
+
+
+@once
+def test_exporting_again_keeps_the_users_files(translator, tmp_path, monkeypatch):
+    monkeypatch.setattr(pe.text.Translator, "load", lambda _: translator)
+    monkeypatch.setattr(pe.text.exporting, "export_generator", lambda *_, **__: None)
+    mine = {"assets/labels.txt", "variables/notes.txt", "assets/old/saved_model.pb"}
+    stale = {"saved_model.pb", "variables/variables.index", "variables/variables.data-0-of-2"}
+    ours = {"keras_pe_export.json", "tokenizer.json"}
+    for name in mine | stale | ours:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    pe.text.export(FOLDER, tmp_path, overwrite=True)
+    left = {p.relative_to(tmp_path).as_posix() for p in tmp_path.rglob("*") if p.is_file()}
+    assert left == mine | ours
 
 
 def flip_a_weight(data):

@@ -12,8 +12,9 @@ import pytest
 
 import keras_pe as pe
 from keras_pe.text.data import preparation, spool
-from keras_pe.text.data.corpus import clean, stream_pairs
+from keras_pe.text.data.corpus import stream_pairs
 from keras_pe.text.data.demo_corpus import demo_pairs
+from keras_pe.text.data.lines import clean
 from tests.helpers import DATA, ROOT
 from tests.text.runs import train, write_corpus
 
@@ -43,8 +44,8 @@ def unbroken(corpus):
     return train(corpus, corpus.parent / "model")
 
 
-def check_resumes(corpus, out, unbroken, after):
-    weights, seen = train(corpus, out)
+def check_resumes(corpus, out, unbroken, after, **options):
+    weights, seen = train(corpus, out, **options)
     assert seen == unbroken[1][after:]
     np.testing.assert_array_equal(weights, unbroken[0])
     assert os.listdir(out.parent) == [out.name]
@@ -52,9 +53,21 @@ def check_resumes(corpus, out, unbroken, after):
 
 def test_ctrl_c_gives_a_model_and_the_same_call_goes_on(corpus, unbroken, tmp_path):
     out = tmp_path / "model"
-    train(corpus, out, ctrl_c_after=2)
+
+    def callbacks():
+        # Only the first validation counts as an improvement.
+        stopping = keras.callbacks.EarlyStopping(min_delta=100, patience=50)
+        return [stopping, keras.callbacks.History(), keras.callbacks.CSVLogger(out / "log.csv")]
+
+    out.mkdir()
+    train(corpus, out, ctrl_c_after=2, callbacks=callbacks())
     assert pe.text.Translator.load(out).model.architecture.hidden_dim == 8
-    check_resumes(corpus, out, unbroken, after=3)
+    stopping, history, _ = resumed = callbacks()
+    check_resumes(corpus, out, unbroken, after=3, callbacks=resumed)
+    losses = [progress.validation_loss for progress in unbroken[1]]
+    assert (stopping.best, stopping.wait) == (losses[0], 5)
+    assert history.history["val_loss"] == losses
+    assert len((out / "log.csv").read_text().splitlines()) == 1 + len(losses)
     with pytest.raises(FileExistsError, match="--overwrite"):
         train(corpus, out)
 

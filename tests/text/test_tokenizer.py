@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from keras_pe.text.data.corpus import clean
+from keras_pe.text.data.lines import clean
 from keras_pe.text.data.tokenizer import END_ID, PAD_ID, START_ID, Tokenizer
 
 pytestmark = pytest.mark.once

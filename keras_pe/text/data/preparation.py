@@ -5,6 +5,7 @@ import hashlib
 import logging
 import tempfile
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,10 +14,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from keras_pe.text.data.corpus import skip_reason
 from keras_pe.text.data.spool import Spool
 from keras_pe.text.data.tokenizer import END_ID, START_ID, Tokenizer
+from keras_pe.text.trainer.pairs import TokenPairs
 from keras_pe.text.trainer.recipe import Recipe
-from keras_pe.training.pairs import TokenPairs
 
 logger = logging.getLogger("keras_pe")
 #: Called with what is being done, the pairs done so far, and their total if that is known.
@@ -54,7 +56,8 @@ def prepare(
         texts.extend(_reported(rows, "reading", None, on_preparation))
         on_preparation("learning the vocabulary", 0, None)
         stride = -(-len(texts) // _TOKENIZER_PAIRS)
-        sample = (text for pair in islice(texts, 0, None, stride) if all(pair) for text in pair)
+        spread = islice(texts, 0, None, stride)
+        sample = (text for pair in spread if not skip_reason(*pair) for text in pair)
         tokenizer = Tokenizer.train(sample, recipe.vocabulary_size)
         encoder = _Encoder(tokenizer, recipe.max_tokens, scratch)
         pairs = encoder.encode("training", _reported(texts, "encoding", len(texts), on_preparation))
@@ -89,35 +92,39 @@ class _Encoder:
 
     def encode(self, role: str, rows: Rows) -> TokenPairs:
         start, end = (array(self._code, [token]).tobytes() for token in (START_ID, END_ID))
-        lengths, size, empty, too_long = array("i"), len(start), 0, 0
+        lengths, size = array("i"), len(start)
+        skipped: Counter[str] = Counter()
         self.digest.update(role.encode())
         with tempfile.TemporaryFile(dir=self._scratch) as file:
             for row in rows:
+                if reason := skip_reason(*row):
+                    skipped[reason] += 1
+                    continue
                 source = b"".join(map(self._word, row[0].split()))
                 target = b"".join(map(self._word, row[1].split()))
-                if not (source and target):
-                    empty += 1
-                elif max(len(source), len(target)) > size * self._max_tokens:
-                    too_long += 1
+                if max(len(source), len(target)) > size * self._max_tokens:
+                    skipped["long"] += 1
                 else:
                     lengths.extend((len(source) // size, len(target) // size + 1))
                     file.write(pair := source + start + target + end)
                     self.digest.update(pair)
-            self._report(role, len(lengths), empty, too_long)
+            self._report(role, len(lengths), skipped)
             file.flush()
             tokens = np.asarray(np.memmap(file, self._code, "r"))
         return TokenPairs.end_to_end(tokens, np.frombuffer(lengths, "i").reshape(-1, 2))
 
-    def _report(self, role: str, kept: int, empty: int, too_long: int) -> None:
+    def _report(self, role: str, kept: int, skipped: Counter[str]) -> None:
+        empty, too_long, markup = skipped["empty"], skipped["long"], skipped["markup"]
         if not kept:
             raise ValueError(
                 f"All {too_long:,} {role} pairs are longer than {self._max_tokens} tokens. "
                 "Put one sentence on each line."
             )
-        if too_long or empty:
+        if skipped:
             logger.warning(
                 f"Skipped {role} pairs: {empty:,} with an empty side, "
-                f"{too_long:,} longer than {self._max_tokens} tokens."
+                f"{too_long:,} longer than {self._max_tokens} tokens"
+                + (f", {markup:,} with a record or markup for a sentence." if markup else ".")
             )
 
 

@@ -1,5 +1,6 @@
 """A byte-level BPE tokenizer that lives in one self-contained `tokenizer.json`."""
 
+import hashlib
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Self
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
-from keras_pe.text.data.corpus import clean
+from keras_pe.text.data.lines import clean
 
 PAD_ID, START_ID, END_ID = 0, 1, 2
 
@@ -94,6 +95,11 @@ class Tokenizer:
     def vocabulary_size(self) -> int:
         """The number of token ids, the special ones included."""
         return self._bpe.get_vocab_size()
+
+    def digest(self) -> str:
+        """The SHA-256 of the tokens and their ids, whatever the layout of the saved file."""
+        vocabulary = json.dumps(self._bpe.get_vocab(), sort_keys=True)
+        return hashlib.sha256(vocabulary.encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the token ids of each text, without start or end ids."""

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import filelock
 
-from keras_pe.text.data.corpus import FilePath
+from keras_pe.text.data.lines import FilePath
 from keras_pe.text.storage import folder
 from keras_pe.text.storage.atomic import check_place, new_folder, unwritable
 from keras_pe.text.translator import Translator
 
-CHECKPOINT = "state.npz"
+CHECKPOINT, CALLBACKS = "state.npz", "callbacks.json"
 
 
 class Workspace:
@@ -46,6 +46,7 @@ class Workspace:
                 yield
             if self._finished:
                 self._discard(CHECKPOINT, "state.partial", self._interim.name)
+                self._discard(CALLBACKS, "callbacks.partial")
 
     def deliver(self, translator: Translator, finished: bool) -> None:
         """Takes the result. That of an unfinished run may be replaced when the run goes on."""

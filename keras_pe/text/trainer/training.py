@@ -6,21 +6,25 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_pe import arguments, backend
-from keras_pe.text.data.corpus import FilePath, stream_pairs
+from keras_pe.text.data.columns import Columns
+from keras_pe.text.data.corpus import layout_for, skip_reason, stream_pairs
+from keras_pe.text.data.lines import FilePath
 from keras_pe.text.data.preparation import OnPreparation, Prepared, log_preparation, prepare
-from keras_pe.text.storage.workspace import CHECKPOINT, Workspace
+from keras_pe.text.storage.workspace import CALLBACKS, CHECKPOINT, Workspace
+from keras_pe.text.trainer.callback_state import resumable
 from keras_pe.text.trainer.recipe import Recipe
 from keras_pe.text.translator import Translator
-from keras_pe.training.batches import PairBatches
-from keras_pe.training.checkpoint import Checkpoint
-from keras_pe.training.devices import Devices, find_devices
-from keras_pe.training.loop import Plan, Progress, check_callbacks, train_model
+from keras_pe.text.trainer.batches import PairBatches
+from keras_pe.text.trainer.checkpoint import Checkpoint
+from keras_pe.text.trainer.devices import Devices, find_devices
+from keras_pe.text.trainer.loop import Plan, Progress, check_callbacks, train_model
 from keras_pe.training.loss import TokenCrossEntropy
 
 logger = logging.getLogger("keras_pe")
@@ -43,6 +47,8 @@ def train(
     *,
     out: FilePath,
     validation: Sequence[FilePath] | None = None,
+    columns: Columns | None = None,
+    header: bool | None = None,
     overwrite: bool = False,
     on_progress: Callable[[Progress], None] = log_validation,
     on_preparation: OnPreparation = log_preparation,
@@ -58,13 +64,17 @@ def train(
 
     The weights with the lowest validation loss are kept, also after Ctrl-C. An unfinished run
     leaves a checkpoint in `OUT.checkpoint`, from which the same call goes on. Messages go to the
-    `keras_pe` logger, and skipped pairs are reported there as warnings.
+    `keras_pe` logger: the first pair as it was read, and skipped pairs as warnings.
 
     Args:
-        source: Source sentences, one per line; or, without `target`, tab-separated pairs.
+        source: Source sentences, one per line; or, without `target`, a file of pairs:
+            tab-separated, CSV or JSON Lines.
         target: Target sentences, line by line.
         out: The model folder. It is checked before training.
         validation: One or two files like the above. Default: 2% of the pairs, at most 1,000.
+        columns: The source and target columns of each file of pairs, by name or by number from 1.
+            Not needed for two columns, or for Tatoeba's three.
+        header: Whether those files begin with a header. Needed only where an error asks for it.
         overwrite: Whether to replace an existing model folder.
         on_progress: Called after every step.
         on_preparation: Called before training with a stage, the pairs done and their total or None.
@@ -86,6 +96,7 @@ def train(
     files = [validation] if isinstance(validation, str | os.PathLike) else validation
     if files is not None and len(files) not in (1, 2):
         raise ValueError(f"`validation` must be one or two files. Received: {validation}")
+    layout = layout_for(columns, header, target is None or len(files or ()) == 1)
     check_callbacks(callbacks)
     may_differ = arguments.choice("resume", resume, ("same", "adjust", "never")) == "adjust"
     interval = 60 * arguments.positive("checkpoint_minutes", checkpoint_minutes)
@@ -95,8 +106,9 @@ def train(
         with devices.together():
             if devices.process == 0:
                 stack.enter_context(workspace.claim(overwrite, restart=resume == "never"))
-            rows = stream_pairs(source, target, scratch=scratch)
-            held_out = stream_pairs(*files, scratch=scratch) if files else None
+            read = partial(stream_pairs, layout=layout, scratch=scratch)
+            rows = _log_first_pair("training", read(source, target))
+            held_out = _log_first_pair("validation", read(*files)) if files else None
             data = prepare(rows, held_out, settings, scratch, on_preparation)
         identity = {field.name: getattr(settings, field.name) for field in fields(settings)}
         identity.update(corpus=data.digest, backend=keras.backend.backend())
@@ -109,6 +121,9 @@ def train(
             resumes=resume != "never",
         )
         checkpoint.check_processes()
+        if devices.process == 0:
+            resumes = checkpoint.resumes and checkpoint.path.exists()
+            callbacks = resumable(callbacks, workspace.path / CALLBACKS, resumes)
         translator, stopped = train_prepared(
             data, settings, on_progress, started, callbacks, checkpoint, devices
         )
@@ -125,6 +140,15 @@ def train(
     if stopped:
         raise stopped
     return translator
+
+
+def _log_first_pair(role: str, pairs: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for source, target in pairs:
+        yield source, target
+        if not skip_reason(source, target):
+            logger.info(f"First {role} pair: {source!r} -> {target!r}")
+            break
+    yield from pairs
 
 
 def train_prepared(
