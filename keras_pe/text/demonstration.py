@@ -12,10 +12,10 @@ from keras_pe.text.data.preparation import prepare
 from keras_pe.text.exporting import export
 from keras_pe.text.storage import folder
 from keras_pe.text.storage.atomic import new_folder
+from keras_pe.text.trainer.loop import Progress
 from keras_pe.text.trainer.recipe import Recipe
 from keras_pe.text.trainer.training import log_validation, train_prepared
 from keras_pe.text.translator import Translator
-from keras_pe.text.trainer.loop import Progress
 
 RECIPE = Recipe(
     steps=300, num_layers=2, hidden_dim=48, intermediate_dim=96, dropout=0.0, batch_tokens=384

@@ -18,13 +18,13 @@ from keras_pe.text.data.corpus import layout_for, skip_reason, stream_pairs
 from keras_pe.text.data.lines import FilePath
 from keras_pe.text.data.preparation import OnPreparation, Prepared, log_preparation, prepare
 from keras_pe.text.storage.workspace import CALLBACKS, CHECKPOINT, Workspace
-from keras_pe.text.trainer.callback_state import resumable
-from keras_pe.text.trainer.recipe import Recipe
-from keras_pe.text.translator import Translator
 from keras_pe.text.trainer.batches import PairBatches
+from keras_pe.text.trainer.callback_state import resumable
 from keras_pe.text.trainer.checkpoint import Checkpoint
 from keras_pe.text.trainer.devices import Devices, find_devices
 from keras_pe.text.trainer.loop import Plan, Progress, check_callbacks, train_model
+from keras_pe.text.trainer.recipe import Recipe
+from keras_pe.text.translator import Translator
 from keras_pe.training.loss import TokenCrossEntropy
 
 logger = logging.getLogger("keras_pe")
