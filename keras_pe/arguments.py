@@ -31,6 +31,12 @@ def optional_integer(
     return None if value is None else integer(name, value, minimum, maximum)
 
 
+def token_ids(name: str, value: Any) -> tuple[int, ...]:
+    """None, one id or several, as a tuple."""
+    values = () if value is None else value if np.iterable(value) else (value,)
+    return tuple(integer(name, token, 0) for token in values)
+
+
 def number(
     name: str, value: Any, allowed: str = "", holds: Callable[[float], bool] = lambda _: True
 ) -> float:

@@ -119,8 +119,8 @@ def block(layer, x, source=None, allowed=True, bias=None):
     return residual(x, layer._feedforward_layer_norm, feed_forward)
 
 
-def stack(parts, ids, source=None):
-    table = value(parts.embedding.table.embeddings)
+def stack(parts, embedding, ids, source=None):
+    table = value(embedding.table.embeddings)
     x = table[list(ids)] * math.sqrt(table.shape[1])
     if isinstance(parts.position, layers.SinePositionEncoding):
         x = x + sine(range(len(x)), x.shape[1])
@@ -133,10 +133,12 @@ def stack(parts, ids, source=None):
 
 def logits(model, ids, source_ids=None):
     """Of a `CausalLM`, or with `source_ids` of a `Seq2SeqTransformer`."""
-    source = None if source_ids is None else stack(model.encoder, source_ids)
-    table = model.decoder.embedding.table
+    source = (
+        None if source_ids is None else stack(model.encoder, model.source_embedding, source_ids)
+    )
+    table = model.embedding.table
     kernel = value(table.embeddings).T if table.tie_weights else value(table.reverse_embeddings)
-    return stack(model.decoder, ids, source) @ kernel
+    return stack(model.decoder, model.embedding, ids, source) @ kernel
 
 
 def score(model, prompt, tokens, source_ids=None):

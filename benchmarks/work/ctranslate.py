@@ -60,7 +60,7 @@ def _spec(specs: Any, model: Any) -> Any:
             (specs.TransformerDecoderSpec, model.decoder),
         )
     )
-    [table] = model.decoder.embedding.get_weights()
+    [table] = model.embedding.get_weights()
     encoder.embeddings[0].weight = decoder.embeddings.weight = decoder.projection.weight = table
     for theirs, ours in ((encoder, model.encoder), (decoder, model.decoder)):
         theirs.scale_embeddings = True  # By the root of the width.

@@ -1,91 +1,10 @@
-"""What differs between TensorFlow, JAX and PyTorch in layers, models and generation."""
+"""Portable functions, a few of which `jax.py`, `tensorflow.py` or `torch.py` override.
 
-from keras_pe.backend.inference import compile_function, once_per_call, overlapped, overlaps
-from keras_pe.backend.losses import cross_entropy
-from keras_pe.backend.operations import (
-    alias,
-    cast,
-    fused_attention,
-    has_fused_attention,
-    indices,
-    inner_products,
-    keep,
-    layer_norm,
-    linear,
-    masked,
-    overwrite,
-    reshape,
-    running_max,
-    softmax,
-    spliced,
-    swap_heads,
-    take,
-    where,
-)
-from keras_pe.backend.randomness import dropout_factors, random_words
-from keras_pe.backend.recomputing import map_recomputed
-from keras_pe.backend.reductions import logsumexp, peak, top_k
-from keras_pe.backend.tensors import (
-    COMPILES,
-    NAME,
-    Shape,
-    Tensor,
-    dtype_of,
-    is_float,
-    is_inferring_shapes,
-    is_ragged,
-    is_static,
-    known,
-    on_cpu,
-    shape,
-    size,
-    to_numpy,
-    wide,
-)
+An override is there because an export needs it, or because it gains 3% in some benchmark.
+"""
 
-__all__ = [
-    "COMPILES",
-    "NAME",
-    "Shape",
-    "Tensor",
-    "alias",
-    "cast",
-    "compile_function",
-    "cross_entropy",
-    "dropout_factors",
-    "dtype_of",
-    "fused_attention",
-    "has_fused_attention",
-    "indices",
-    "inner_products",
-    "is_float",
-    "is_inferring_shapes",
-    "is_ragged",
-    "is_static",
-    "keep",
-    "known",
-    "layer_norm",
-    "linear",
-    "logsumexp",
-    "map_recomputed",
-    "masked",
-    "on_cpu",
-    "once_per_call",
-    "overlapped",
-    "overlaps",
-    "overwrite",
-    "peak",
-    "random_words",
-    "reshape",
-    "running_max",
-    "shape",
-    "size",
-    "softmax",
-    "spliced",
-    "swap_heads",
-    "take",
-    "to_numpy",
-    "top_k",
-    "where",
-    "wide",
-]
+from keras_pe.backend.dropout import *
+from keras_pe.backend.execution import *
+from keras_pe.backend.gradients import *
+from keras_pe.backend.operations import *
+from keras_pe.backend.tensors import *

@@ -1,7 +1,7 @@
 """What Keras's distribution engines need to give the result of one device.
 
-JAX runs one program on the whole batch, and only has to be told how to split it. TensorFlow runs a
-copy of the program on each replica, and the copies have to agree on dropout and on the mean loss.
+JAX runs one program on the whole batch, and only has to be told how to split it. TensorFlow's
+replicas and torch's processes each run a copy, and have to agree on dropout and on the mean loss.
 """
 
 import copy
@@ -21,6 +21,8 @@ if NAME == "jax":
     import jax
 elif NAME == "tensorflow":
     import tensorflow as tf
+elif NAME == "torch":
+    import torch
 
 #: While Keras hands out whole batches: the distribution that has yet to split them.
 _UNAPPLIED: ContextVar[Any] = ContextVar("unapplied", default=None)
@@ -52,20 +54,20 @@ def any_batch_size(method: Method) -> Method:
     return wrapper
 
 
-def on_split_batch(forward: Method, inputs: dict[str, Tensor]) -> Tensor:
+def on_split_batch(forward: Method, inputs: dict[str, Any]) -> Tensor:
     """`forward(inputs)`, with rows spread over the devices if `any_batch_size` left that undone."""
-    current, first = _UNAPPLIED.get() if NAME == "jax" else None, next(iter(inputs.values()))
-    if current is None or not isinstance(first, jax.core.Tracer):
+    current = _UNAPPLIED.get() if NAME == "jax" else None
+    if current is None or not isinstance(first := keras.tree.flatten(inputs)[0], jax.core.Tracer):
         return forward(inputs)
     mesh, rows = current.device_mesh, first.shape[0]
     # With uneven parts XLA would repeat most of the work on every device.
     extra = -rows % mesh.shape[list(mesh.axis_names).index(current.batch_dim_name)]
 
     def split(x: Tensor) -> Tensor:
-        filled = jax.numpy.pad(x, ((0, extra), (0, 0)), "edge")
+        filled = jax.numpy.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1), "edge")
         return keras.distribution.distribute_tensor(filled, current.get_data_layout(filled.shape))
 
-    return forward({name: split(x) for name, x in inputs.items()})[:rows]
+    return forward(keras.tree.map_structure(split, inputs))[:rows]
 
 
 def numbering_rows(train_step: Method) -> Method:
@@ -103,20 +105,34 @@ def dropout_offset(size: Tensor) -> Tensor:
     return before * (tf.cast(size, tf.int64) // tf.maximum(rows, 1))
 
 
-def share_of_loss(loss: Tensor, weight: Tensor, is_mean: bool) -> tuple[Tensor, Tensor]:
-    """A TensorFlow replica's loss and weight, as equal parts of those of the whole batch.
+def share_of_loss(
+    model: keras.Model, loss: Tensor, weight: Tensor, is_mean: bool
+) -> tuple[Tensor, Tensor]:
+    """A replica's or a process's loss and weight, as equal parts of those of the whole batch.
 
-    Keras adds up the replicas' mean losses as if each were over equally many terms. Here each
-    counts by `weight`, its number of terms. The gradient stays that of the replica's own rows.
+    Keras averages their mean losses as if each were over equally many terms. Here each counts by
+    `weight`, its number of terms. The gradient stays that of the caller's own rows.
     """
-    replica = _replica()
-    if replica is None:
+    own, replica = loss * weight if is_mean else loss, _replica()
+    if replica is not None:
+        sums = replica.all_reduce("SUM", ops.stack([ops.stop_gradient(own), weight]))
+        total, weight = ops.unstack(sums / replica.num_replicas_in_sync)
+    elif (wrapped := getattr(model, "ddp_model", None)) is not None and not loss.is_meta:
+        sums, group = torch.stack([own.detach(), weight]), wrapped.process_group
+        torch.distributed.all_reduce(sums, group=group)
+        if not is_mean:  # torch averages the gradients, where a sum needs them added.
+            return sums[0] + (own - own.detach()) * group.size(), sums[1] / group.size()
+        total, weight = sums / group.size()
+    else:
         return loss, weight
-    own = loss * weight if is_mean else loss
-    sums = replica.all_reduce("SUM", ops.stack([ops.stop_gradient(own), weight]))
-    total, weight = ops.unstack(sums / replica.num_replicas_in_sync)
     shared = total + (own - ops.stop_gradient(own))
     return ops.divide_no_nan(shared, weight) if is_mean else shared, weight
+
+
+def process_index() -> int:
+    """The number of this torch process among those that train together."""
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if joined else 0
 
 
 def replicas() -> int:

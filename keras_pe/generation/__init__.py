@@ -2,6 +2,7 @@
 
 from keras_pe.export.generator import export_generator
 from keras_pe.generation.generator import Generator
+from keras_pe.generation.logit_rules import Progress
 from keras_pe.generation.options import SearchOptions
 
-__all__ = ["Generator", "SearchOptions", "export_generator"]
+__all__ = ["Generator", "Progress", "SearchOptions", "export_generator"]

@@ -28,9 +28,9 @@ def best_tokens(logits: Tensor, k: int, barred: int | None) -> tuple[Tensor, Ten
     if barred is not None and barred < size:
         group, place = divmod(barred, width)
         others = ops.max(without(groups[:, group], place), axis=-1, keepdims=True)
-        maxima = backend.where(backend.indices(count) == group, others, maxima)
+        maxima = backend.where(backend.arange(count) == group, others, maxima)
     _, chosen = backend.top_k(maxima, k)
-    ids = backend.reshape(chosen[..., None] * width + backend.indices(width), (-1, k * width))
+    ids = backend.reshape(chosen[..., None] * width + backend.arange(width), (-1, k * width))
     values = backend.reshape(pick(groups, chosen), (-1, k * width))
     best, places = backend.top_k(without(values, barred, ids), k)
     return best, ops.minimum(pick(ids, places), size - 1)
@@ -40,7 +40,7 @@ def without(logits: Tensor, barred: int | None, ids: Tensor | None = None) -> Te
     """`logits` with that of the id `barred` at minus infinity. By default, ids count from 0."""
     if barred is None:
         return logits
-    ids = backend.indices(logits.shape[-1]) if ids is None else ids
+    ids = backend.arange(logits.shape[-1]) if ids is None else ids
     return backend.where(ids == barred, IMPOSSIBLE, logits)
 
 
@@ -48,7 +48,7 @@ def pick(values: Tensor, indices: Tensor) -> Tensor:
     """For each batch row, the entries of axis 1 at `indices`, which are int32."""
     rows, count, *rest = backend.shape(values)
     flat = backend.reshape(values, (rows * count, *rest))
-    return backend.take(flat, backend.indices(rows)[:, None] * count + indices, axis=0)
+    return backend.take(flat, backend.arange(rows)[:, None] * count + indices, axis=0)
 
 
 @cache

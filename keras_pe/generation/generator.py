@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from functools import lru_cache, partial
 from typing import Any
@@ -8,14 +8,13 @@ import numpy as np
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
-from keras_pe.generation.loop import Loop, Request
+from keras_pe.generation.loop import Loop
 from keras_pe.generation.options import MAX_NEW_TOKENS, SearchOptions
-from keras_pe.generation.prompts import token_rows
-from keras_pe.generation.requests import checked_limits, random_streams, requests, worth_halving
-from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
-from keras_pe.layers.sublayers import walk
+from keras_pe.generation.prompts import ArraySources, Rows, array_sources, token_rows
+from keras_pe.generation.scheduler import Result, Scheduler
+from keras_pe.layers.sublayers import layers_in
 
-_OPTIONS = ("max_new_tokens", "seed", *(field.name for field in fields(SearchOptions)))
+_OPTIONS = ("max_new_tokens", "seed", "positions", *(f.name for f in fields(SearchOptions)))
 
 
 class Generator:
@@ -26,13 +25,18 @@ class Generator:
         step: `step(token_ids, cache, *context)` gives `(batch, tokens, width)`. It embeds the ids
             at `cache.positions` and calls `block.decode(x, cache, *context)` on each block. Its
             tokens are either the prompt or one per beam, so no other layer in it may mix tokens.
-        head: Maps the step's output to logits. Default: the step returns logits.
-        encode: `encode(source_ids, source_mask)` gives the tuple `context`, usually the encoder's
-            output and the mask, each with the batch as its first axis. It runs once per sentence.
-            Sources arrive padded on the left.
+        head: Maps the step's output to logits or probabilities. Default: the step returns those.
+        encode: `encode(sources, mask)` gives the tuple `context`, usually the encoder's output
+            and its mask, each with the batch as its first axis. It runs once per source, which
+            keeps the shape that it was given in. `mask` marks the real tokens of token ids, and
+            is None for other arrays.
         pad_token_id: The id of padding, or None.
         end_token_id: The default for the option of that name.
         max_length: The most positions that the step can take, if there is a limit.
+        pad_sources: True promises that `encode` ignores padding. Token ids are then sorted by
+            length and padded on the right to a few sizes, which is faster and compiles less.
+        from_logits: Whether the outputs are logits. By default, outputs that are not negative and
+            sum to one are taken for probabilities.
 
     Example:
 
@@ -51,19 +55,24 @@ class Generator:
         model: keras.layers.Layer,
         step: Callable[..., Tensor],
         head: Callable[[Tensor], Tensor] | None = None,
-        encode: Callable[[Tensor, Tensor], tuple[Tensor, ...]] | None = None,
+        encode: Callable[[Any, Tensor | None], tuple[Tensor, ...]] | None = None,
         pad_token_id: int | None = 0,
-        end_token_id: int | None = 2,
+        end_token_id: Any = 2,
         max_length: int | None = None,
+        pad_sources: bool = False,
+        from_logits: bool | None = None,
     ) -> None:
         if not model.built:
             raise ValueError("`model` must be built. Call it once first.")
         self.pad_token_id = arguments.optional_integer("pad_token_id", pad_token_id, 0)
-        self.end_token_id = arguments.optional_integer("end_token_id", end_token_id, 0)
+        self.end_token_id = end_token_id
+        arguments.token_ids("end_token_id", end_token_id)
         self.max_length = arguments.optional_integer("max_length", max_length)
+        self.pad_sources = arguments.flag("pad_sources", pad_sources)
         self._model, self._encodes = model, encode is not None
-        self._loop = partial(Loop, step, head or (lambda x: x), encode, self.pad_token_id)
-        self._rotaries = [x for x in walk(model).values() if isinstance(x, RotaryEmbedding)]
+        head = (lambda x: x) if head is None else head
+        self._loop = partial(Loop, step, head, encode, self.pad_token_id, from_logits)
+        self._revised = [layer for layer in layers_in(model) if hasattr(layer, "revision")]
         self._compile = lru_cache(maxsize=32)(self._compile_anew)
 
     def loop(self, **options: Any) -> Loop:
@@ -72,45 +81,38 @@ class Generator:
             arguments.choice("option", name, _OPTIONS)
         return self._loop(SearchOptions(**{"end_token_id": self.end_token_id, **options}))
 
+    def filler(self, options: SearchOptions) -> int:
+        """What follows the last token of a row: the pad id, else the end token, else -1."""
+        return (*options.end_token_id, -1)[0] if self.pad_token_id is None else self.pad_token_id
+
     def generate(
         self,
         prompts: Any,
         sources: Any = None,
         max_new_tokens: Any = 32,
         seed: Any = None,
+        positions: Any = None,
         **options: Any,
     ) -> Any:
         """Continues `prompts`, given `sources` if there is an encoder.
 
-        Both are arrays padded on either side, or lists of lists. The other arguments and the
+        Prompts are an array padded on either side, or a list of lists. Sources may also be any
+        array, a dict of arrays, or a list with an array for each row. The other arguments and the
         result are those of the models' `generate`.
         """
-        loop = self.loop(**options)
-        wanted = loop.options.num_return_sequences
-        copies, best = (wanted or 1, 1) if loop.options.samples else (1, wanted or 1)
-        run = self._compiled(loop, "run")()
-        outputs: list[np.ndarray] = []
-        scores: list[float] = []
-
-        def decode(batch: tuple[int, Request]) -> list[np.ndarray]:
-            return [backend.to_numpy(x)[: batch[0]] for x in run(batch[1])]
-
-        batches = self._requests(loop, prompts, sources, max_new_tokens, seed, copies, True)
-        for part, part_scores, failed in backend.overlapped(decode, batches):
-            _check_finite(failed)
-            # With fewer possible hypotheses than were asked for, the rest are empty.
-            part = np.where(np.isfinite(part_scores)[..., None], part, -1)
-            outputs.extend(part[:, :best].reshape(len(part) * best, -1))
-            scores.extend(part_scores[:, :best].ravel())
-        width = max((int((row >= 0).sum()) for row in outputs), default=0)
-        tokens = np.full((len(outputs), width), -1, "int32")
-        for row, output in zip(tokens, outputs, strict=True):
-            row[: len(output)] = output[:width]
-        shape = (len(outputs),) if wanted is None else (len(outputs) // wanted, wanted)
-        tokens = self._padded(tokens, loop).reshape(*shape, width)
-        if loop.options.return_scores:
-            return tokens, np.array(scores, "float32").reshape(shape)
-        return tokens
+        search = self.loop(**options).options
+        scheduler = self._schedule(search, prompts, sources, max_new_tokens, seed, positions)
+        if backend.COMPILES:
+            results = scheduler.run_compiled(self._compiled(search, "run")())
+        else:
+            results = backend.compile_function(scheduler.run_eagerly, [])()(self._loop(search))
+        wanted, count = search.num_return_sequences, len(scheduler.prompts)
+        best = 1 if search.samples else wanted or 1
+        tokens, scores = _in_order(results, count * scheduler.copies, best)
+        shape = (count,) if wanted is None else (count, wanted)
+        tokens = np.where(tokens < 0, np.int32(self.filler(search)), tokens)
+        tokens = tokens.reshape(*shape, tokens.shape[-1])
+        return (tokens, scores.reshape(shape)) if search.return_scores else tokens
 
     def stream(
         self,
@@ -118,64 +120,112 @@ class Generator:
         sources: Any = None,
         max_new_tokens: Any = 32,
         seed: Any = None,
+        positions: Any = None,
         **options: Any,
     ) -> Iterator[np.ndarray]:
         """As `generate` with one beam, but yields each step's `(batch,)` tokens as they come."""
-        loop = self.loop(**options)
-        if loop.options.num_beams > 1:
-            arguments.refuse("num_beams", loop.options.num_beams, "1: beams change earlier tokens")
+        search = self.loop(**options).options
+        if search.num_beams > 1:
+            arguments.refuse("num_beams", search.num_beams, "1: beams change earlier tokens")
         for name in ("num_return_sequences", "return_scores"):
             if options.get(name):
                 arguments.refuse(name, options[name], "left out when streaming")
-        return self._steps(loop, list(self._requests(loop, prompts, sources, max_new_tokens, seed)))
+        scheduler = self._schedule(search, prompts, sources, max_new_tokens, seed, positions)
+        return self._steps(search, scheduler)
 
-    def _steps(self, loop: Loop, batches: list[tuple[int, Request]]) -> Iterator[np.ndarray]:
-        start, advance = self._compiled(loop, "start"), self._compiled(loop, "advance")
-        parts = [list(start()(request)) for _, request in batches]
+    def _steps(self, search: SearchOptions, scheduler: Scheduler) -> Iterator[np.ndarray]:
+        start, advance = self._compiled(search, "start"), self._compiled(search, "advance")
+        requests = [(batch[0], scheduler.request(*batch)) for batch in scheduler.batches()]
+        running = [[rows, request, *start()(request)] for rows, request in requests]
         for step in range(MAX_NEW_TOKENS):
-            columns = []
-            for (rows, request), part in zip(batches, parts, strict=True):
-                if backend.to_numpy(part[1].search.done).all():
-                    columns.append(np.full(rows, -1, "int32"))
-                    continue
-                part[1] = advance()(request, *part)
-                _check_finite(backend.to_numpy(part[1].failed)[:rows])
-                columns.append(backend.to_numpy(part[1].search.live.tokens)[:rows, 0, step])
-            if all((column < 0).all() for column in columns):
+            column = np.full(len(scheduler.prompts), -1, "int32")
+            for batch in running:
+                rows, request, prefill, state = batch
+                if not backend.to_numpy(state.search.done).all():
+                    batch[-1] = state = advance()(request, prefill, state)
+                    _check_finite(backend.to_numpy(state.failed)[: len(rows)])
+                    column[rows] = backend.to_numpy(state.search.live.tokens)[: len(rows), 0, step]
+            if (column < 0).all():
                 return
-            yield self._padded(np.concatenate(columns), loop)
+            yield np.where(column < 0, np.int32(self.filler(search)), column)
 
-    def _padded(self, tokens: np.ndarray, loop: Loop) -> np.ndarray:
-        filler = loop.options.end_token_id if self.pad_token_id is None else self.pad_token_id
-        return np.where(tokens < 0, np.int32(filler or 0), tokens)
+    def _compiled(self, search: SearchOptions, method: str) -> Callable[[], Callable[..., Any]]:
+        # Quantizing, LoRA and rotary scaling change the graph. New values of weights do not.
+        graph = *map(id, self._model.weights), *(layer.revision for layer in self._revised)
+        return self._compile(search.without_settings(), method, graph)
 
-    def _compiled(self, loop: Loop, method: str) -> Callable[[], Callable[..., Any]]:
-        # Quantizing, LoRA and rotary scaling change the graph; other weight changes do not.
-        weights = tuple(map(id, self._model.weights))
-        return self._compile(loop.options, method, weights, *(r.scaling for r in self._rotaries))
+    def _compile_anew(self, search: SearchOptions, method: str, _: Any) -> Callable[..., Any]:
+        return backend.compile_function(getattr(self._loop(search), method), self._model.variables)
 
-    def _compile_anew(self, options: SearchOptions, method: str, *_: Any) -> Callable[..., Any]:
-        return backend.compile_function(getattr(self._loop(options), method), self._model.weights)
-
-    def _requests(
+    def _schedule(
         self,
-        loop: Loop,
+        search: SearchOptions,
         prompts: Any,
         sources: Any,
         limits: Any,
         seed: Any,
-        copies: int = 1,
-        overlapped: bool = False,
-    ) -> Iterator[tuple[int, Request]]:
+        positions: Any,
+    ) -> Scheduler:
         if self._encodes != (sources is not None):
             raise ValueError("Pass `sources` if, and only if, the generator has `encode`.")
-        prompts = token_rows("prompts", prompts, self.pad_token_id)
+        pad = self.pad_token_id
+        is_end = pad in (*search.end_token_id, *arguments.token_ids("", self.end_token_id))
+        prompts = token_rows("prompts", prompts, pad, positions=positions, pad_is_token=is_end)
         if sources is not None:
-            sources = token_rows("sources", sources, self.pad_token_id)
-        limits = checked_limits(limits, prompts, self.max_length)
-        streams = random_streams(seed, len(prompts), copies) if loop.options.samples else None
-        halves = overlapped and worth_halving(len(prompts) * copies, loop.options.num_beams)
-        return requests(prompts, sources, limits, streams, copies, halves, self.pad_token_id or 0)
+            is_tokens = self.pad_sources and not isinstance(sources, ArraySources)
+            sources = (
+                token_rows("sources", sources, pad) if is_tokens else array_sources(sources, pad)
+            )
+            if len(sources) != len(prompts):
+                raise ValueError(f"There are {len(sources)} sources for {len(prompts)} prompts.")
+        copies = (search.num_return_sequences or 1) if search.samples else 1
+        seeds = _seeds(seed, len(prompts), copies) if search.samples else None
+        limits, settings = _limits(limits, prompts, self.max_length), search.settings()
+        return Scheduler(
+            prompts, sources, limits, seeds, settings, pad or 0, search.num_beams, copies
+        )
+
+
+def _in_order(results: Iterable[Result], rows: int, best: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and scores of the `best` hypotheses of each row. Tokens are padded with -1."""
+    parts, scores = [], np.zeros((rows, best), "float32")
+    for indices, (tokens, part_scores, failed) in results:
+        _check_finite(failed)
+        scores[indices] = part_scores[:, :best]
+        # With fewer possible hypotheses than were asked for, the rest are empty.
+        tokens = np.where(np.isfinite(scores[indices])[..., None], tokens[:, :best], -1)
+        parts.append((indices, tokens[..., : (tokens >= 0).sum(-1).max()]))
+    tokens = np.full((rows, best, max((p.shape[-1] for _, p in parts), default=0)), -1, "int32")
+    for indices, part in parts:
+        tokens[indices, :, : part.shape[-1]] = part
+    return tokens, scores
+
+
+def _limits(max_new_tokens: Any, prompts: Rows, max_length: int | None) -> np.ndarray:
+    limits = _per_row("max_new_tokens", max_new_tokens, len(prompts), 1, MAX_NEW_TOKENS)
+    for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        if not len(prompt):
+            raise ValueError(f"Prompt {index} is empty. Begin it with the start token.")
+        if max_length is not None and limit > (room := max_length - len(prompt) + 1):
+            allowed = f"at most {room} here: the position table holds {max_length} tokens"
+            arguments.refuse("max_new_tokens", limit, allowed)
+    return np.array(limits, "int32")
+
+
+def _seeds(seed: Any, rows: int, copies: int) -> list[list[int]]:
+    """The seed of each sample's own stream of draws."""
+    if seed is None:
+        seed = np.random.randint(2**31)  # Follows `keras.utils.set_random_seed`.
+    seeds, shared = _per_row("seed", seed, rows, 0, None), np.ndim(seed) == 0
+    return [[seeds[row], row * shared, copy] for row in range(rows) for copy in range(copies)]
+
+
+def _per_row(name: str, value: Any, rows: int, minimum: int, maximum: int | None) -> list[int]:
+    if np.ndim(value) == 0:
+        return [arguments.integer(name, value, minimum, maximum)] * rows
+    if len(value) != rows:
+        arguments.refuse(name, value, f"one integer, or one for each of the {rows} rows")
+    return [arguments.integer(name, item, minimum, maximum) for item in value]
 
 
 def _check_finite(failed: np.ndarray) -> None:

@@ -1,45 +1,143 @@
-"""Users' token ids as unpadded rows."""
+"""Users' prompts and sources as rows, which the scheduler can sort and batch."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from keras_pe import arguments, backend
-from keras_pe.layers.base import check_dense
-from keras_pe.layers.masks import boolean_mask
-from keras_pe.layers.ranges import Guard
+from keras_pe.layers.checks import ValueChecks, boolean_mask, check_dense, exact_in_32_bits
 
 
 class Rows(list[np.ndarray]):
     """Rows of token ids from which the padding has been taken out."""
 
+    #: For each row, the positions of its tokens, if the caller gave them.
+    positions: list[np.ndarray] | None = None
 
-def token_rows(name: str, token_ids: Any, pad: int | None, mask: Any = None) -> Rows:
-    """The real tokens of each row of an array or a list of lists."""
+
+@dataclass
+class ArraySources:
+    """Sources that reach the encoder in the shape in which they were given."""
+
+    #: For each row, the two arguments of `encode`, without the batch axis.
+    rows: list[tuple[Any, np.ndarray | None]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def shape(self, row: int) -> tuple[Any, ...]:
+        return tuple(np.shape(x) for x in keras.tree.flatten(self.rows[row][0]))
+
+    def batch(self, rows: np.ndarray) -> tuple[Any, ...]:
+        def stack(*parts: Any) -> Any:
+            return None if parts[0] is None else np.stack(parts)
+
+        return keras.tree.map_structure(stack, *(self.rows[row] for row in rows))
+
+
+def token_rows(
+    name: str,
+    token_ids: Any,
+    pad: int | None,
+    mask: Any = None,
+    positions: Any = None,
+    pad_is_token: bool = False,
+) -> Rows:
+    """The real tokens of each row of an array or a list of lists.
+
+    Where the pad id is also a real token, only an array is taken to be padded.
+    """
     if isinstance(token_ids, Rows):
         return token_ids
-    check_dense(token_ids)
     rows = _arrays(name, token_ids)
     if any(row.size and row.dtype.kind not in "iu" for row in rows):
         raise ValueError(f"`{name}` must hold integers. Received dtype {rows[0].dtype}.")
     if mask is None:
-        return Rows(row.astype("int64")[row != pad] for row in rows)
-    masks = _arrays("padding_mask", mask)
-    if [len(row) for row in masks] != [len(row) for row in rows]:
-        raise ValueError(f"`padding_mask` must have the shape of `{name}`.")
-    if masks:
-        boolean_mask("padding_mask", np.concatenate(masks)[None].astype("float32"), Guard())
-    return Rows(row.astype("int64")[real != 0] for row, real in zip(rows, masks, strict=True))
+        pad = None if pad_is_token and isinstance(token_ids, list | tuple) else pad
+        real = [np.not_equal(row, -1 - row if pad is None else pad) for row in rows]
+    else:
+        real = [part != 0 for part in _like(rows, name, "padding_mask", mask)]
+        flat = np.concatenate([[0], *_arrays("padding_mask", mask)])
+        boolean_mask("padding_mask", flat[None].astype("float32"), ValueChecks())
+    result = Rows(row.astype("int64")[kept] for row, kept in zip(rows, real, strict=True))
+    if positions is not None:
+        given = zip(_like(rows, name, "positions", positions, (1, 2)), real, strict=True)
+        result.positions = [exact_in_32_bits("positions", part[kept]) for part, kept in given]
+    return result
 
 
-def _arrays(name: str, values: Any) -> list[np.ndarray]:
-    def host(value: Any) -> Any:
-        return backend.known(value) if ops.is_tensor(value) else value
+def array_sources(sources: Any, pad: int | None) -> ArraySources:
+    """Arrays, a dict or tuple of arrays, or a list with an array for each row.
 
-    values = host(values)
-    rows = [np.asarray(host(row)) for row in values] if np.iterable(values) else None
-    if rows is None or any(row.ndim != 1 for row in rows):
+    Token ids come with a mask, and lists of them are padded on the right to one length.
+    """
+    if isinstance(sources, ArraySources):
+        return sources
+    if _is_structure(sources):
+        arrays = [np.asarray(_on_host(x)) for x in _leaves(sources)]
+        if len(counts := {x.shape[:1] for x in arrays}) != 1 or () in counts:
+            shapes = [x.shape for x in arrays]
+            raise ValueError(f"All sources need the batch as their first axis. Received: {shapes}")
+        template = _map_leaves(lambda _: 0, sources)
+        rows = [keras.tree.pack_sequence_as(template, row) for row in zip(*arrays, strict=True)]
+        return ArraySources([(row, None) for row in rows])
+    rows = _arrays("sources", sources, ranks=range(32))
+    if not all(row.ndim == 1 and (row.dtype.kind in "iu" or not row.size) for row in rows):
+        return ArraySources([(row, None) for row in rows])
+    ids, mask = pad_rows(rows, max(map(len, rows), default=0), pad or 0, "int64")
+    mask = mask if pad is None else mask & (ids != pad)
+    return ArraySources(list(zip(exact_in_32_bits("sources", ids), mask, strict=True)))
+
+
+def pad_rows(
+    rows: list[np.ndarray], width: int, filler: int, dtype: Any, left: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """One array, `(rows, width, ...)`, and the mask of its real entries."""
+    lengths = np.array([len(row) for row in rows], int)[:, None]
+    mask = np.arange(width) >= width - lengths if left else np.arange(width) < lengths
+    padded = np.full((*mask.shape, *(rows[0].shape[1:] if rows else ())), filler, dtype)
+    padded[mask] = np.concatenate(rows) if rows else 0
+    return padded, mask
+
+
+def _is_structure(value: Any) -> bool:
+    is_inputs = isinstance(value, tuple) and all(len(getattr(x, "shape", ())) > 1 for x in value)
+    return isinstance(value, dict) or (is_inputs and bool(value))
+
+
+def _map_leaves(function: Any, value: Any) -> Any:
+    """Unlike in `keras.tree`, a list is a leaf: it holds the rows of one input."""
+    if isinstance(value, dict):
+        return {name: _map_leaves(function, value[name]) for name in sorted(value)}
+    return tuple(map(function, value)) if _is_structure(value) else function(value)
+
+
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _map_leaves(found.append, value)
+    return found
+
+
+def _on_host(value: Any) -> Any:
+    check_dense(value)
+    return backend.concrete_value(value) if ops.is_tensor(value) else value
+
+
+def _arrays(name: str, values: Any, ranks: Any = (1,)) -> list[np.ndarray]:
+    values = _on_host(values)
+    is_rows = np.iterable(values) and not isinstance(values, str | dict)
+    rows = [np.asarray(_on_host(row)) for row in values] if is_rows else None
+    if rows is None or any(row.ndim not in ranks for row in rows):
         allowed = "a (batch, length) array or a list of lists, such as [[5, 7, 3]]"
         arguments.refuse(name, values, allowed)
     return rows
+
+
+def _like(rows: list[np.ndarray], owner: str, name: str, values: Any, ranks: Any = (1,)) -> Any:
+    parts = _arrays(name, values, ranks)
+    if [len(part) for part in parts] != [len(row) for row in rows]:
+        raise ValueError(f"`{name}` must have the shape of `{owner}`.")
+    return parts

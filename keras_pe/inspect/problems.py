@@ -8,7 +8,7 @@ from keras import ops
 from keras_pe.backend import Tensor
 from keras_pe.inspect.recorder import Recorder
 from keras_pe.inspect.steps import Step
-from keras_pe.layers.masks import with_mask
+from keras_pe.keras_compat.masks import with_mask
 
 
 def first_nan(steps: Sequence[Step]) -> Iterator[str]:
@@ -49,8 +49,9 @@ def lost_mask(recorded: Recorder, run: Callable[[Recorder], None]) -> Iterator[s
             carrier = recorded.steps[(alike or earlier)[-1][0]]
             yield (
                 f"The padding mask was lost before {keys.layer}, which attends to padding. The "
-                f"last step to carry it is {carrier.name}. A bare `+` or `*` drops a mask, as does "
-                "a layer without `supports_masking`. Use AddPositions, or pass the block its mask."
+                f"last step to carry it is {carrier.name}. Inside a `call`, a bare `+` or `*` "
+                "drops a mask, as does a layer without `supports_masking`. "
+                "Use AddPositions, or pass the block its mask."
             )
             return
 

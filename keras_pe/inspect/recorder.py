@@ -1,9 +1,7 @@
 """Watching one eager forward pass, without touching the model."""
 
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,19 +11,21 @@ from keras import ops
 from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.inspect.steps import Step
-from keras_pe.layers import probe
+from keras_pe.keras_compat.hooks import intercepting
+from keras_pe.keras_compat.masks import get_mask
+from keras_pe.layers import TransformerStack, probe
 from keras_pe.layers.blocks.dropout import Dropout
-from keras_pe.layers.masks import read_mask
+from keras_pe.layers.masks import RestoreMask
+from keras_pe.models.sequence_layout import SequenceLayout
 
 #: Attention keeps the heads of these apart. Textbooks show them at the full width.
 _FULL_WIDTH = ("queries", "keys", "values", "joined heads")
-_ONE_AT_A_TIME = threading.RLock()
 
 
 def as_array(x: Any) -> np.ndarray | None:
     """A NumPy copy of `x`, or None if it is not a tensor whose value can be read."""
     if ops.is_tensor(x):
-        x = backend.known(ops.cast(x, "float32") if "float16" in str(x.dtype) else x)
+        x = backend.concrete_value(ops.cast(x, "float32") if "float16" in str(x.dtype) else x)
     return np.array(x) if isinstance(x, np.ndarray | np.generic | int | float) else None
 
 
@@ -50,7 +50,7 @@ class Recorder:
 
     def run(self, model: keras.layers.Layer, inputs: Any, arguments: dict[str, Any]) -> None:
         # The scope drops updates to state, such as seeds and moving averages.
-        with keras.StatelessScope(), probe.listening(self._note), _intercepting(self._call):
+        with keras.StatelessScope(), probe.listening(self._note), intercepting(model, self._call):
             model(self._add_all("inputs", "input", inputs, 0), **arguments)
 
     def _note(self, layer: keras.layers.Layer, label: str, tensor: Tensor | None) -> None:
@@ -66,15 +66,15 @@ class Recorder:
             self._add(path, label, value)
 
     def _call(self, layer: keras.Operation, call: Callable[[], Any]) -> Any:
-        is_helper = _is_ours(layer) and type(layer).__name__.startswith("_")
-        if is_helper or (self._open and _is_ours(self._open[-1])):  # Ours note their own steps.
+        is_helper = isinstance(layer, SequenceLayout | RestoreMask)
+        if is_helper or (self._open and _notes_its_steps(self._open[-1])):
             return call()
         start = len(self.steps)
         self._open.append(layer)
         try:
             outputs = call()
             # The models' dropout is worth a step only when it drops something.
-            start = 0 if type(layer) is Dropout else start
+            start = 0 if isinstance(layer, Dropout) else start
             return self._add_all(self._path(), "output", outputs, start)
         finally:
             self._open.pop()
@@ -99,7 +99,7 @@ class Recorder:
                 words = keys if isinstance(tensors, dict) else (label, *keys)
                 self._add(path, " ".join(map(str, words)), value)
             is_sequence = ops.is_tensor(tensor) and value.ndim > 2 and value.dtype.kind == "f"
-            mask = read_mask(tensor) if is_sequence else None
+            mask = get_mask(tensor) if is_sequence else None
             real = as_array(mask)
             if real is not None and real.shape == value.shape[:-1] and not real.all():
                 self.padded.append((index, real == 0))
@@ -115,36 +115,10 @@ class Recorder:
         self.steps.append(Step(path, label if count == 1 else f"{label} #{count}", value))
 
 
-def _is_ours(layer: keras.Operation) -> bool:
-    return type(layer).__module__.startswith("keras_pe.layers.")
+def _notes_its_steps(layer: keras.Operation) -> bool:
+    is_ours = type(layer).__module__.startswith("keras_pe.layers.")
+    return is_ours and not isinstance(layer, TransformerStack)
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and first.tobytes() == second.tobytes()
-
-
-@contextmanager
-def _intercepting(around: Callable[[keras.Operation, Callable[[], Any]], Any]) -> Iterator[None]:
-    """Sends this thread's calls of layers, and of a functional graph's operations, via `around`.
-
-    Keras has no forward hooks, so the two base classes' `__call__` is wrapped for the while.
-    """
-    thread = threading.get_ident()
-
-    def wrapped(original: Callable[..., Any], for_layers: bool) -> Callable[..., Any]:
-        def call(self: keras.Operation, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread or isinstance(self, keras.Layer) != for_layers:
-                return original(self, *args, **kwargs)
-            return around(self, lambda: original(self, *args, **kwargs))
-
-        return call
-
-    with _ONE_AT_A_TIME:
-        originals = {base: base.__call__ for base in (keras.Layer, keras.Operation)}
-        try:
-            for base, original in originals.items():
-                base.__call__ = wrapped(original, base is keras.Layer)
-            yield
-        finally:
-            for base, original in originals.items():
-                base.__call__ = original

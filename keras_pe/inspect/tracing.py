@@ -9,7 +9,7 @@ from keras_pe import arguments
 from keras_pe.inspect.problems import first_nan, lost_mask
 from keras_pe.inspect.recorder import Recorder
 from keras_pe.inspect.steps import Trace
-from keras_pe.layers.sublayers import walk
+from keras_pe.layers.sublayers import layers_in
 
 
 def trace(model: keras.layers.Layer, inputs: Any, **call_arguments: Any) -> Trace:
@@ -33,7 +33,7 @@ def trace(model: keras.layers.Layer, inputs: Any, **call_arguments: Any) -> Trac
     if not isinstance(model, keras.layers.Layer):
         arguments.refuse("model", model, "a Keras model or layer")
     inputs = _as_arrays(inputs)
-    if not all(layer.built for layer in walk(model).values()):
+    if not all(layer.built for layer in layers_in(model)):
         model(inputs, **{k: v for k, v in call_arguments.items() if k != "training"})
 
     def run(recorder: Recorder) -> None:

@@ -1,35 +1,62 @@
 """The base class of every keras_pe layer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pe import backend
+from keras_pe.keras_compat.callers import is_replaying_graph
+from keras_pe.layers.checks import check_dense, exact_in_32_bits, refuse_float64_input
+from keras_pe.layers.masks import restore_mask
+from keras_pe.layers.remat import Rematerialized
 
 register = keras.saving.register_keras_serializable(package="keras_pe")
 
-
-def check_dense(value: Any) -> None:
-    if backend.is_ragged(value):
-        raise ValueError(
-            "Ragged tensors are not supported. Pad the sequences to one length first, with "
-            "`ragged.to_tensor()` or `keras.utils.pad_sequences(rows, padding='post')`, and mask "
-            "the padding with `mask_zero=True` or `padding_mask`."
-        )
+_POSITION_ARGUMENTS = ("positions", "start_index")
 
 
-class BaseLayer(keras.layers.Layer):
+class BaseLayer(Rematerialized, keras.layers.Layer):
     """A layer that keeps masks, refuses ragged input and casts its own arguments.
 
     Keras would cast every float argument to the compute dtype, which under mixed precision
     rounds float positions and biases before `call` sees them.
     """
 
+    #: Counts the changes to what the layer computes, other than those of its weights.
+    revision = 0
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
         self.supports_masking = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
+        values = (*args, *kwargs.values())
+        for value in values:
             check_dense(value)
-        return super().__call__(*args, **kwargs)
+        prepare: Callable[[str, Any], Any] = _from_host
+        if any(isinstance(x, keras.KerasTensor) for x in values) and not is_replaying_graph():
+            prepare = _in_new_graph
+        names = (*self.call_signature_parameters, *[""] * len(args))
+        args = tuple(prepare(name, value) for name, value in zip(names, args, strict=False))
+        return super().__call__(*args, **{name: prepare(name, x) for name, x in kwargs.items()})
+
+
+def _from_host(name: str, value: Any) -> Any:
+    """Keras would narrow 64-bit positions and token ids to 32 bits without looking at them."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    is_ids = name == "inputs" and value.dtype.kind in "iu"
+    return exact_in_32_bits(name, value) if is_ids or name in _POSITION_ARGUMENTS else value
+
+
+def _in_new_graph(name: str, value: Any) -> Any:
+    if not isinstance(value, keras.KerasTensor):
+        return _from_host(name, value)
+    if name in _POSITION_ARGUMENTS:
+        refuse_float64_input(name, value)
+    is_sequence = len(value.shape) == 3 and backend.is_float(value)
+    if is_sequence and name not in _POSITION_ARGUMENTS and not name.endswith("mask"):
+        return restore_mask(value)
+    return value

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.base import register
+from keras_pe.keras_compat.layers import sublayers
+from keras_pe.keras_compat.quantization import is_being_calibrated
 
 
 def fresh_initializer(initializer: Any, name: str) -> Any:
@@ -23,12 +25,16 @@ def fresh_initializer(initializer: Any, name: str) -> Any:
     return type(initializer).from_config(config)
 
 
-def is_plain(layer: keras.layers.Layer) -> bool:
+def is_plain(layer: keras.Layer) -> bool:
     """Whether the layer's weights may be used directly. Quantization and LoRA need its `call`."""
-    return layer.quantization_mode is None and not layer.lora_enabled
+    return not (layer.quantization_mode or layer.lora_enabled or is_being_calibrated(layer))
 
 
-def project(layer: keras.layers.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
+def is_seed(variable: keras.Variable) -> bool:
+    return variable.name == "seed_generator_state"
+
+
+def project(layer: keras.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
     """Applies a `Dense` or `EinsumDense` to `(batch, length, ...)` as one flat matrix product."""
     flat = _flat_weights(layer, input_axes, x.dtype)
     if flat is None:
@@ -36,12 +42,13 @@ def project(layer: keras.layers.Layer, x: Tensor, input_axes: int = 1) -> Tensor
     kernel, bias, outer, activation = flat
     if input_axes > 1:
         x = backend.reshape(x, (*backend.shape(x)[:2], kernel.shape[0]))
-    y = backend.linear(x, kernel, bias, activation)
+    y = backend.linear(x, kernel, bias)
+    y = y if activation is None else backend.activate(activation, y)
     return y if len(outer) == 1 else backend.reshape(y, (*backend.shape(x)[:2], *outer))
 
 
 @backend.once_per_call
-def _flat_weights(layer: keras.layers.Layer, input_axes: int, dtype: Any) -> Any:
+def _flat_weights(layer: keras.Layer, input_axes: int, dtype: Any) -> Any:
     """The kernel as a matrix, the bias as a vector, the shape of an output, and the activation."""
     if not is_plain(layer):
         return None
@@ -55,55 +62,40 @@ def _flat_weights(layer: keras.layers.Layer, input_axes: int, dtype: Any) -> Any
     return kernel, bias, outer, layer.activation
 
 
-@register
-class LayerNormalization(keras.layers.LayerNormalization):
-    """Keras's layer, over the last axis, in a form that every export format takes."""
+def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer, keras.Layer]]:
+    """The path, the layer and its parent, for `root` and once for every layer inside it.
 
-    def call(self, inputs: Tensor) -> Tensor:
-        return backend.layer_norm(inputs, self)
+    As in weight files, a path is made of attribute names, and of class names for listed layers.
+    """
+    seen = set()
 
+    def visit(path: str, layer: keras.Layer, parent: keras.Layer) -> Iterator[Any]:
+        if id(layer) in seen:
+            return
+        seen.add(id(layer))
+        yield path, layer, parent
+        attributes = {**vars(layer), **vars(layer).get("_modules", {})}  # The latter is torch's.
+        names = {id(attributes[name]): name for name in sorted(attributes)}
+        counts: Counter[str] = Counter()
+        for child in sublayers(layer):
+            kind = type(child).__name__
+            yield from visit(
+                f"{path}/{names.get(id(child), f'{kind}_{counts[kind]}')}", child, layer
+            )
+            counts[kind] += 1
 
-@register
-class RMSNormalization(keras.layers.RMSNormalization):
-    """Keras's layer, over the last axis, in a form that every export format takes."""
-
-    def call(self, x: Tensor) -> Tensor:
-        wide = ops.cast(x, backend.wide(backend.dtype_of(x)))
-        inverse = ops.rsqrt(ops.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return ops.cast(wide * inverse * ops.cast(self.scale, wide.dtype), x.dtype)
-
-
-def built_norm(kind: str, use_bias: bool, width: int, **kwargs: Any) -> keras.layers.Layer:
-    if kind == "rms":
-        layer = RMSNormalization(**kwargs)
-    else:
-        layer = LayerNormalization(center=use_bias, **kwargs)
-    layer.supports_masking = True
-    layer.build((None, None, width))
-    return layer
+    return visit("", root, root)
 
 
-def walk(root: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
-    """Every layer inside `root`, and `root` itself, each once, by its path of names."""
-    found: dict[int, tuple[str, keras.layers.Layer]] = {}
-
-    def visit(layer: keras.layers.Layer, path: str) -> None:
-        if id(layer) not in found:
-            found[id(layer)] = (path, layer)
-            children = {id(child): child for child in _layers_in(list(vars(layer).values()))}
-            names: list[str] = []
-            for child in sorted(children.values(), key=lambda child: child.name):
-                repeats = names.count(child.name)
-                names.append(child.name)
-                visit(child, f"{path}/{child.name}" + "'" * repeats)
-
-    visit(root, "")
-    return dict(found.values())
+def layers_in(root: keras.Layer) -> list[keras.Layer]:
+    """`root` and every layer inside it."""
+    return [layer for _, layer, _ in walk(root)]
 
 
-def _layers_in(value: Any) -> Iterator[keras.layers.Layer]:
-    if isinstance(value, keras.layers.Layer):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _layers_in(item)
+def forget_compiled(root: keras.Layer) -> None:
+    """Makes the models in `root` trace their functions again, after a change to their graph."""
+    for layer in layers_in(root):
+        if hasattr(layer, "revision"):
+            layer.revision += 1
+        if isinstance(layer, keras.Model):
+            layer.train_function = layer.test_function = layer.predict_function = None

@@ -1,102 +1,94 @@
 """The options that the reference models share."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import keras
-
 from keras_pe import arguments
-from keras_pe.layers import quantization
+from keras_pe.layers.blocks.options import OPTION_NAMES, BlockOptions
+from keras_pe.layers.composite import STATE_KEYS
 from keras_pe.models.layout import check_splits
 
-KERAS_ARGUMENTS = ("name", "trainable", "dtype", quantization.KEY)
-_FOR_BLOCKS = (
-    "intermediate_dim",
-    "num_heads",
-    "dropout",
-    "attention_dropout",
-    "activation",
-    "normalize_first",
-    "normalization",
-    "layer_norm_epsilon",
-    "num_key_value_heads",
-    "gated",
-    "use_bias",
-    "sliding_window",
-)
+KERAS_ARGUMENTS = ("name", "trainable", "dtype", *STATE_KEYS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Architecture:
-    """Arguments of all three reference models.
-
-    Those from `attention_dropout` on mean what they do in `TransformerBlock`.
+    """Arguments of all reference models. They also take `BlockOptions`, and are pre-norm.
 
     Attributes:
-        vocabulary_size: Number of token ids.
+        vocabulary_size: Number of token ids. None in a model that neither reads nor writes any.
         num_layers: Number of blocks in each stack.
-        num_heads: Number of attention heads.
         hidden_dim: Width of the model.
-        intermediate_dim: Width of the feed-forward networks.
-        dropout: Dropout rate on embeddings, after each sub-block, and by default on attention.
+        blocks: The `BlockOptions` that were given. `dropout` also applies to the embeddings.
         max_length: Size of the table for `position="learned"`. Other schemes have no limit.
         pad_token_id: The id of padding, or None if every id is a real token.
         start_token_id: The id that a decoder starts from.
-        end_token_id: The id at which `generate` stops, or None.
+        end_token_id: The id at which `generate` stops, a list of such ids, or None.
         tie_output: Whether the output layer uses the token table.
     """
 
-    vocabulary_size: int
+    vocabulary_size: Any
     num_layers: int
-    num_heads: int
     hidden_dim: int
-    intermediate_dim: int
-    dropout: float
+    blocks: BlockOptions = field(repr=False)
     max_length: int = 512
     pad_token_id: int | None = 0
     start_token_id: int = 1
-    end_token_id: int | None = 2
+    end_token_id: Any = 2
     tie_output: bool = True
-    attention_dropout: float | None = None
-    activation: Any = "relu"
-    normalize_first: bool = True
-    normalization: str = "layer"
-    layer_norm_epsilon: float = 1e-5
-    num_key_value_heads: int | None = None
-    gated: bool = False
-    use_bias: bool = True
-    sliding_window: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("vocabulary_size", "num_layers", "num_heads", "hidden_dim", "max_length"):
-            object.__setattr__(self, name, arguments.integer(name, getattr(self, name)))
-        if self.hidden_dim % self.num_heads:
-            allowed = f"a multiple of `num_heads`, which is {self.num_heads}"
+        size = arguments.optional_integer("vocabulary_size", self.vocabulary_size)
+        self.vocabulary_size = size
+        for name in ("num_layers", "hidden_dim", "max_length"):
+            setattr(self, name, arguments.integer(name, getattr(self, name)))
+        if self.hidden_dim % self.blocks.num_heads:
+            allowed = f"a multiple of `num_heads`, which is {self.blocks.num_heads}"
             arguments.refuse("hidden_dim", self.hidden_dim, allowed)
-        arguments.rate("dropout", self.dropout)
         arguments.flag("tie_output", self.tie_output)
-        arguments.optional_integer("pad_token_id", self.pad_token_id, 0, self.vocabulary_size - 1)
+        arguments.optional_integer("pad_token_id", self.pad_token_id, 0, size and size - 1)
         arguments.integer("start_token_id", self.start_token_id, 0)
-        arguments.optional_integer("end_token_id", self.end_token_id, 0)
-        shared = arguments.optional_integer("num_key_value_heads", self.num_key_value_heads)
+        arguments.token_ids("end_token_id", self.end_token_id)
         check_splits(
-            num_heads=self.num_heads,
-            num_key_value_heads=shared or self.num_heads,
-            intermediate_dim=arguments.integer("intermediate_dim", self.intermediate_dim),
-            vocabulary_size=self.vocabulary_size,
+            num_heads=self.blocks.num_heads,
+            num_key_value_heads=self.blocks.num_key_value_heads,
+            intermediate_dim=self.blocks.intermediate_dim,
+            vocabulary_size=size,
         )
 
-    @classmethod
-    def take_from(cls, kwargs: dict[str, Any], *sizes: Any) -> "Architecture":
-        """Takes its own arguments out of `kwargs`, which keeps those for Keras."""
-        names = [field.name for field in fields(cls)]
-        for name in kwargs:
-            arguments.choice("keyword argument", name, [*names[len(sizes) :], *KERAS_ARGUMENTS])
-        return cls(*sizes, **{name: kwargs.pop(name) for name in names if name in kwargs})
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPTION_NAMES:
+            raise AttributeError(f"Architecture has no attribute {name!r}")
+        return getattr(self.blocks, name)
 
-    def block_arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _FOR_BLOCKS}
+    @property
+    def end_token_ids(self) -> tuple[int, ...]:
+        return arguments.token_ids("end_token_id", self.end_token_id)
+
+    @classmethod
+    def take_from(
+        cls,
+        kwargs: dict[str, Any],
+        vocabulary_size: int | None,
+        num_layers: int,
+        num_heads: int,
+        hidden_dim: int,
+        intermediate_dim: int,
+        dropout: float,
+    ) -> "Architecture":
+        """Takes its own arguments out of `kwargs`, which keeps those for Keras."""
+        names = [item.name for item in fields(cls)][4:]
+        for name in kwargs:
+            arguments.choice("keyword argument", name, [*names, *OPTION_NAMES, *KERAS_ARGUMENTS])
+        kwargs.setdefault("normalize_first", True)
+        blocks = BlockOptions.take_from(kwargs, intermediate_dim, num_heads, dropout)
+        own = {name: kwargs.pop(name) for name in names if name in kwargs}
+        return cls(vocabulary_size, num_layers, hidden_dim, blocks, **own)
+
+    def stack_arguments(self, position: Any) -> dict[str, Any]:
+        sizes = {"num_layers": self.num_layers, "max_length": self.max_length}
+        return {**vars(replace(self.blocks, position=position)), **sizes}
 
     def get_config(self) -> dict[str, Any]:
-        activation = keras.activations.serialize(keras.activations.get(self.activation))
-        return {**vars(self), "activation": activation}
+        own = {name: value for name, value in vars(self).items() if name != "blocks"}
+        return {**own, **self.blocks.get_config()}

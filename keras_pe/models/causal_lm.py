@@ -1,14 +1,13 @@
-from types import SimpleNamespace
 from typing import Any
 
 from keras_pe.backend import Tensor
 from keras_pe.generation.prompts import token_rows
 from keras_pe.layers.base import register
-from keras_pe.layers.positions.registry import serialize_scheme
 from keras_pe.models.architecture import Architecture
-from keras_pe.models.generative_model import GenerativeModel
-from keras_pe.models.stack import Stack
-from keras_pe.models.transformer_model import padding_mask, token_embedding
+from keras_pe.models.cloning import cloneable
+from keras_pe.models.generative_model import GenerativeModel, check_rows
+from keras_pe.models.side import Side
+from keras_pe.models.transformer_model import Parts
 
 
 @register
@@ -16,10 +15,13 @@ class CausalLM(GenerativeModel):
     """A decoder-only language model.
 
     It maps token ids to next-token logits `(batch, length, vocabulary)`. In place of the ids it
-    takes a dict of `token_ids` and, if wanted, `padding_mask` and `segment_ids`.
+    takes a dict of `token_ids` and, if wanted, `padding_mask`, `segment_ids` and `positions`.
 
     Args:
         position: A scheme's name or layer, or None.
+        embedding: Replaces the token table: a layer from token ids to vectors, each on its own.
+        decoder: Replaces the stack: a causal `TransformerStack`.
+        head: Replaces the output layer: a layer from vectors to logits.
         **kwargs: The others, like the sizes, are described in `Architecture`.
 
     Example:
@@ -29,6 +31,7 @@ class CausalLM(GenerativeModel):
     (2, 5)
     """
 
+    @cloneable
     def __init__(
         self,
         vocabulary_size: int,
@@ -38,27 +41,27 @@ class CausalLM(GenerativeModel):
         intermediate_dim: int,
         dropout: float = 0.0,
         position: Any = "rotary",
+        *,
+        embedding: Any = None,
+        decoder: Any = None,
+        head: Any = None,
         **kwargs: Any,
     ) -> None:
         a = Architecture.take_from(
             kwargs, vocabulary_size, num_layers, num_heads, hidden_dim, intermediate_dim, dropout
         )
-        decoder = Stack("decoder", a, token_embedding(a, kwargs), position, causal=True)
-        super().__init__(a, SimpleNamespace(decoder=decoder), **kwargs)
+        embedding, head, given = self._target_layers(a, embedding, head, kwargs.get("dtype"))
+        side = Side.make("decoder", "", a, embedding, position, decoder, kwargs.get("dtype"))
+        super().__init__(a, Parts([side], head, given), **kwargs)
 
-    @staticmethod
-    def _forward(
-        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
-    ) -> Tensor:
-        mask = padding_mask(architecture, inputs)
-        hidden = parts.decoder(inputs["token_ids"], mask, inputs.get("segment_ids"), training)
-        return parts.decoder.embedding(hidden, reverse=True)
+    @classmethod
+    def _draw(cls, parts: Parts, inputs: dict[str, Any], dtype: Any) -> Tensor:
+        hidden, _, _ = parts.sides[0](inputs)
+        return cls._draw_head(parts, hidden)
 
     def _prompts(self, token_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-        mask = options.pop("padding_mask", None)
-        prompts = token_rows("token_ids", token_ids, self.architecture.pad_token_id, mask)
-        self.decoder.check(prompts)
-        return prompts, None
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "position": serialize_scheme(self.decoder.position)}
+        a = self.architecture
+        given = {name: options.pop(name, None) for name in ("padding_mask", "positions")}
+        pad_is_token = a.pad_token_id in (a.start_token_id, *a.end_token_ids)
+        prompts = token_rows("token_ids", token_ids, a.pad_token_id, *given.values(), pad_is_token)
+        return check_rows(self._parts.sides[0], prompts), None

@@ -1,19 +1,21 @@
-from types import SimpleNamespace
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_pe import arguments
 from keras_pe.backend import Tensor
-from keras_pe.generation.prompts import Rows, token_rows
+from keras_pe.generation.prompts import Rows, array_sources, token_rows
 from keras_pe.layers.base import register
+from keras_pe.layers.blocks.stack import TransformerStack
 from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
-from keras_pe.layers.positions.registry import serialize_scheme
 from keras_pe.models.architecture import Architecture
-from keras_pe.models.generative_model import GenerativeModel
+from keras_pe.models.cloning import cloneable
+from keras_pe.models.generative_model import GenerativeModel, check_rows
 from keras_pe.models.layout import check_splits
-from keras_pe.models.stack import Stack
-from keras_pe.models.transformer_model import padding_mask, token_embedding
+from keras_pe.models.parts import own_embedding
+from keras_pe.models.side import Side
+from keras_pe.models.transformer_model import Parts
 
 
 @register
@@ -21,14 +23,21 @@ class Seq2SeqTransformer(GenerativeModel):
     """The encoder-decoder of "Attention Is All You Need".
 
     It maps `{"encoder_token_ids", "decoder_token_ids"}` to logits `(batch, length, vocabulary)`.
-    The dict may also hold `encoder_padding_mask`, `decoder_padding_mask`, `encoder_segment_ids`
-    and `decoder_segment_ids`.
+    The dict may also hold `padding_mask`, `segment_ids` and `positions` for either side, each
+    with the prefix `encoder_` or `decoder_`.
 
     Args:
         position: A scheme's name or layer, or None; or a pair of these, for the encoder and the
             decoder. One layer is shared by both stacks.
         source_vocabulary_size: Gives the source a token table of its own. By default one table
             serves source, target and output.
+        num_decoder_layers: Number of decoder blocks. Default: `num_layers`.
+        source_embedding: A Keras model from anything to `(batch, length, hidden_dim)`, whose mask
+            is used. The source is then named `encoder_inputs`.
+        embedding: Replaces the token table: a layer from token ids to vectors, each on its own.
+        encoder: Replaces the first stack: a `TransformerStack`.
+        decoder: Replaces the second stack: a causal `TransformerStack`.
+        head: Replaces the output layer: a layer from vectors to logits.
         **kwargs: The others, like the sizes, are described in `Architecture`.
 
     Example:
@@ -42,8 +51,7 @@ class Seq2SeqTransformer(GenerativeModel):
     (1, 4)
     """
 
-    _sides = ("encoder_", "decoder_")
-
+    @cloneable
     def __init__(
         self,
         vocabulary_size: int,
@@ -54,72 +62,114 @@ class Seq2SeqTransformer(GenerativeModel):
         dropout: float = 0.1,
         position: Any = "sine",
         source_vocabulary_size: int | None = None,
+        *,
+        num_decoder_layers: int | None = None,
+        source_embedding: Any = None,
+        embedding: Any = None,
+        encoder: Any = None,
+        decoder: Any = None,
+        head: Any = None,
         **kwargs: Any,
     ) -> None:
         a = Architecture.take_from(
             kwargs, vocabulary_size, num_layers, num_heads, hidden_dim, intermediate_dim, dropout
         )
-        if a.start_token_id == a.pad_token_id or a.start_token_id >= a.vocabulary_size:
-            arguments.refuse("start_token_id", a.start_token_id, "a token id other than the pad id")
+        dtype = kwargs.get("dtype")
+        embedding, head, given = self._target_layers(a, embedding, head, dtype)
+        arguments.integer("start_token_id", a.start_token_id, 0, a.vocabulary_size - 1)
+        depth = arguments.optional_integer("num_decoder_layers", num_decoder_layers)
         size = arguments.optional_integer(
             "source_vocabulary_size", source_vocabulary_size, (a.pad_token_id or 0) + 1
         )
         check_splits(source_vocabulary_size=size)
-        source = target = token_embedding(a, kwargs)
-        if size is not None:
-            source = TokenEmbedding(
-                size, a.hidden_dim, dtype=kwargs.get("dtype"), name="source_embedding"
-            )
-        paired = isinstance(position, list | tuple) and len(position) == 2
-        encoder = Stack("encoder", a, source, position[0] if paired else position, causal=False)
-        if not paired:
-            position = (None, position if isinstance(position, str) else encoder.position)
-        decoder = Stack("decoder", a, target, position[1], causal=True)
-        super().__init__(a, SimpleNamespace(encoder=encoder, decoder=decoder), **kwargs)
-        self.source_vocabulary_size = size
+        given |= {"source_vocabulary_size": size, "num_decoder_layers": depth}
+        if (front := own_embedding("source_embedding", source_embedding)) is not None:
+            given["source_embedding"] = front
+            if size is not None:
+                arguments.refuse("source_vocabulary_size", size, "None beside `source_embedding`")
+        elif size is not None:
+            front = TokenEmbedding(size, a.hidden_dim, dtype=dtype, name="source_embedding")
 
-    @staticmethod
-    def _forward(
-        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
-    ) -> Tensor:
-        source_mask = padding_mask(architecture, inputs, "encoder_")
-        source_segments = inputs.get("encoder_segment_ids")
-        hidden = parts.decoder(
-            inputs["decoder_token_ids"],
-            padding_mask(architecture, inputs, "decoder_"),
-            inputs.get("decoder_segment_ids"),
-            training,
-            encoder_sequence=parts.encoder(
-                inputs["encoder_token_ids"], source_mask, source_segments, training
-            ),
-            encoder_padding_mask=source_mask,
-            encoder_segment_ids=source_segments,
+        is_pair = isinstance(position, list | tuple) and len(position) == 2
+        first, second = position if is_pair else (position, position)
+        front = embedding if front is None else front
+        source = Side.make("encoder", "encoder_", a, front, first, encoder, dtype)
+        if isinstance(position, dict) and encoder is None:
+            second = source.stack.position
+        layers = depth or a.num_layers
+        target = Side.make(
+            "decoder", "decoder_", a, embedding, second, decoder, dtype, num_layers=layers
         )
-        return parts.decoder.embedding(hidden, reverse=True)
+        super().__init__(a, Parts([source, target], head, given), **kwargs)
+
+    @classmethod
+    def _draw(cls, parts: Parts, inputs: dict[str, Any], dtype: Any) -> Tensor:
+        source, target = parts.sides
+        encoded, mask, segments = source(inputs)
+        hidden, _, _ = target(
+            inputs,
+            encoder_sequence=encoded,
+            encoder_padding_mask=mask,
+            encoder_segment_ids=segments,
+        )
+        return cls._draw_head(parts, hidden)
 
     @property
-    def encoder(self) -> Stack:
-        return self._parts.encoder
+    def encoder(self) -> TransformerStack:
+        return self._parts.sides[0].stack
 
-    def _encode(self, token_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        return self.encoder(token_ids, mask), mask
+    @property
+    def source_embedding(self) -> keras.Layer:
+        return self._parts.sides[0].embedding
+
+    @property
+    def source_vocabulary_size(self) -> int | None:
+        return self._parts.arguments["source_vocabulary_size"]
+
+    def encode(self, sources: Any, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The encoder's output and its mask. This is the `encode` of the model's `Generator`.
+
+        `sources` is the source, or a dict of it and its optional inputs, named as for `fit`.
+        """
+        side = self._parts.sides[0]
+        is_named = isinstance(sources, dict) and side.input_name in sources
+        inputs = sources if is_named else {side.input_name: sources}
+        encoded, mask, _ = side(
+            inputs if mask is None else {"encoder_padding_mask": mask, **inputs}
+        )
+        return encoded, mask
+
+    def _source_settings(self) -> dict[str, Any]:
+        return {"encode": self.encode, "pad_sources": self._pads_sources}
+
+    @property
+    def _pads_sources(self) -> bool:
+        """In a grid every token has its place, and a caller's embedding may mix in padding."""
+        scheme, has_table = self.encoder.position, isinstance(self.source_embedding, TokenEmbedding)
+        return has_table and (scheme is None or scheme.fixed_length is None)
 
     def _prompts(self, token_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-        pad = self.architecture.pad_token_id
-        sources = token_rows("token_ids", token_ids, pad, options.pop("padding_mask", None))
-        self.encoder.check(sources)
+        (source, target), pad = self._parts.sides, self.architecture.pad_token_id
+        given = {f"encoder_{n}": options.pop(n, None) for n in ("padding_mask", "positions")}
+        if isinstance(token_ids, dict) and source.input_name in token_ids:
+            for name in token_ids:
+                arguments.choice("input name", name, [source.input_name, *given])
+            token_ids, given = token_ids[source.input_name], given | token_ids
+            del given[source.input_name]
+        given = {name: value for name, value in given.items() if value is not None}
+        sources: Any = None
+        if source.reads_tokens:
+            mask, positions = given.get("encoder_padding_mask"), given.get("encoder_positions")
+            sources = check_rows(source, token_rows("token_ids", token_ids, pad, mask, positions))
+        if not self._pads_sources or "encoder_positions" in given:
+            if isinstance(self.input[source.input_name], list | tuple):
+                token_ids = tuple(token_ids)  # Several inputs, where a list would be rows.
+            named = {source.input_name: token_ids, **given}
+            sources = array_sources(named if given else token_ids, source.layout.pad_token_id)
+
         prefix = options.pop("prefix", None)
         prefixes = token_rows("prefix", [[]] * len(sources) if prefix is None else prefix, pad)
         if len(prefixes) != len(sources):
             raise ValueError(f"`prefix` has {len(prefixes)} rows for {len(sources)} sources.")
         prompts = Rows(np.insert(row, 0, self.architecture.start_token_id) for row in prefixes)
-        self.decoder.check(prompts)
-        return prompts, sources
-
-    def get_config(self) -> dict[str, Any]:
-        schemes = [serialize_scheme(stack.position) for stack in (self.encoder, self.decoder)]
-        return {
-            **super().get_config(),
-            "position": schemes[0] if self.encoder.position is self.decoder.position else schemes,
-            "source_vocabulary_size": self.source_vocabulary_size,
-        }
+        return check_rows(target, prompts), sources

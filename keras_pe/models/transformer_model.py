@@ -1,39 +1,43 @@
-"""The base class of the reference models."""
+"""The base class of the reference models: an embedding, stacks and a head, drawn as a graph."""
 
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_pe import arguments, backend
+from keras_pe import arguments
 from keras_pe.backend import Tensor, distribution
-from keras_pe.layers import quantization
-from keras_pe.layers.base import check_dense
-from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
-from keras_pe.layers.masks import read_mask
+from keras_pe.keras_compat.callers import RunningClone, running_clone
+from keras_pe.keras_compat.layers import run_graph, set_own_policy, set_own_trainable
+from keras_pe.layers.checks import check_dense, exact_in_32_bits
+from keras_pe.layers.composite import KeepsState
+from keras_pe.layers.sharing import serialize_shared
 from keras_pe.models.architecture import Architecture
-from keras_pe.training.loss import TokenCrossEntropy
-
-_LOGIT_LOSSES = {
-    "sparse_categorical_crossentropy": keras.losses.SparseCategoricalCrossentropy,
-    "categorical_crossentropy": keras.losses.CategoricalCrossentropy,
-    "binary_crossentropy": keras.losses.BinaryCrossentropy,
-}
-#: A subclass that overrides one of these may log another loss than ours, so its log is left alone.
-_STEPS = ("compute_loss", "train_step", "test_step")
+from keras_pe.models.batch_checks import ChecksBatches
+from keras_pe.models.cloning import is_graph
+from keras_pe.models.scoring import ScoresLogits
+from keras_pe.models.side import OPTIONAL_INPUTS, Side
 
 
-class TransformerModel(keras.Model):
-    """A functional model over token ids, which also takes masks and segment ids in a dict.
+@dataclass
+class Parts:
+    """The layers of a model by their roles. Keras tracks them through the graph alone."""
 
-    The graph has token ids as its only inputs, so that plain calls and exports need nothing else.
-    A dict with more runs the same layers through `_forward`, which also drew the graph.
+    sides: list[Side]
+    head: Any  #: None reads the logits off the token table.
+    #: The constructor's arguments beyond `Architecture` and `position`, such as replaced layers.
+    arguments: dict[str, Any]
+
+
+class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, keras.Model):
+    """A functional model that also takes masks, segment ids and positions in a dict.
+
+    Those are not inputs of the graph, so plain calls and exports need none of them.
     """
 
-    #: The prefixes of the input names: one per sequence that the model reads.
-    _sides: tuple[str, ...] = ("",)
-    _optional_inputs: tuple[str, ...] = ("padding_mask", "segment_ids")
+    _optional_inputs: tuple[str, ...] = OPTIONAL_INPUTS
 
     fit = distribution.any_batch_size(keras.Model.fit)
     evaluate = distribution.any_batch_size(keras.Model.evaluate)
@@ -43,26 +47,57 @@ class TransformerModel(keras.Model):
     predict_on_batch = distribution.any_batch_size(keras.Model.predict_on_batch)
     train_step = distribution.numbering_rows(keras.Model.train_step)
 
-    def __init__(self, architecture: Architecture, parts: Any, **kwargs: Any) -> None:
-        inputs = {
-            f"{side}token_ids": keras.Input((None,), dtype="int32", name=f"{side}token_ids")
-            for side in self._sides
-        }
-        super().__init__(
-            inputs=inputs if len(inputs) > 1 else inputs["token_ids"],
-            outputs=self._forward(architecture, parts, inputs, None),
-            name=kwargs.get("name"),
-            trainable=kwargs.get("trainable", True),
-        )
-        self.dtype_policy = keras.dtype_policies.get(kwargs.get("dtype"))
-        self.architecture, self._parts = architecture, parts
-        quantization.restore(self, kwargs.get(quantization.KEY))
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if is_graph(args) and running_clone().rewires:
+            return keras.Model(*args, **kwargs)  # Its parts would no longer describe its graph.
+        return super().__new__(cls)
 
-    @staticmethod
-    def _forward(
-        architecture: Architecture, parts: Any, inputs: dict[str, Tensor], training: bool | None
-    ) -> Tensor:
+    def __init__(self, architecture: Architecture, parts: Parts, **kwargs: Any) -> None:
+        for side in parts.sides:
+            side.check_width(architecture.hidden_dim)
+        inputs = {side.input_name: side.new_input() for side in parts.sides}
+        outputs = self._draw(parts, inputs, kwargs.get("dtype"))
+        graph_inputs = inputs if len(inputs) > 1 else inputs[parts.sides[0].input_name]
+        self._init_graph(architecture, parts, graph_inputs, outputs, kwargs.get("name"))
+        set_own_policy(self, keras.dtype_policies.get(kwargs.get("dtype")))
+        if not kwargs.get("trainable", True):
+            self.trainable = False
+        self._apply_state(kwargs)
+
+    @classmethod
+    def _draw(cls, parts: Parts, inputs: dict[str, Any], dtype: Any) -> Tensor:
+        """The symbolic outputs."""
         raise NotImplementedError
+
+    def _init_graph(
+        self, architecture: Architecture, parts: Parts, inputs: Any, outputs: Tensor, name: Any
+    ) -> None:
+        super().__init__(inputs=inputs, outputs=outputs, name=name)
+        self.architecture, self._parts = architecture, parts
+
+    def _init_as_clone(self, cloning: RunningClone, inputs: Any, outputs: Any, name: str) -> None:
+        original, clone = cloning.model, cloning.clone_layer
+        old = original._parts
+        given = {k: clone(v) if isinstance(v, keras.Layer) else v for k, v in old.arguments.items()}
+        sides = [side.cloned(clone) for side in old.sides]
+        parts = Parts(sides, None if old.head is None else clone(old.head), given)
+        self._init_graph(replace(original.architecture), parts, inputs, outputs, name)
+        set_own_policy(self, original.dtype_policy)
+        set_own_trainable(self, original.trainable)
+
+    def _overrides(self, *methods: str) -> bool:
+        """Whether a subclass has its own version of any of these."""
+        return any(getattr(type(self), m) is not getattr(TransformerModel, m) for m in methods)
+
+    @property
+    def embedding(self) -> keras.Layer:
+        """That of the target, in a model that also reads a source."""
+        return self._parts.sides[-1].embedding
+
+    @property
+    def head(self) -> keras.Layer | None:
+        """The output layer. None if the token table serves as one."""
+        return self._parts.head
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, dict):
@@ -72,131 +107,85 @@ class TransformerModel(keras.Model):
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
-        if not isinstance(inputs, dict) and len(self._sides) > 1:
-            names = " and ".join(f"'{side}token_ids'" for side in self._sides)
-            raise ValueError(f"`inputs` must be a dict of {names}. Received: {type(inputs)}")
-        forward = partial(self._forward, self.architecture, self._parts, training=training)
-        return distribution.on_split_batch(forward, self._named(inputs, mask))
+        mode = {} if training is None else {"training": training}
+
+        def forward(named: dict[str, Any]) -> Tensor:
+            given = {id(side.layout): side.optional_inputs(named) for side in self._parts.sides}
+
+            def more_arguments(operation: keras.Operation) -> dict[str, Any]:
+                takes_mode = "training" in getattr(operation, "call_signature_parameters", ())
+                return given.get(id(operation), mode if takes_mode else {})
+
+            return run_graph(self, self._graph_inputs(named), more_arguments)
+
+        return distribution.on_split_batch(forward, self._as_tensors(inputs, mask))
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        if isinstance(inputs, dict):
-            ids = {name: value for name, value in inputs.items() if name.endswith("token_ids")}
-            inputs = ids if len(ids) > 1 else inputs["token_ids"]
-        return super().compute_output_spec(inputs)
+        return super().compute_output_spec(self._graph_inputs(self._by_name(inputs)))
 
-    def _named(self, inputs: Any, mask: Any = None) -> dict[str, Tensor]:
-        """The inputs as a dict of tensors, with names and shapes checked."""
-        if isinstance(inputs, list | tuple) and len(inputs) == 1:
-            inputs = inputs[0]
+    def _graph_inputs(self, named: dict[str, Any]) -> Any:
+        main = {side.input_name: named[side.input_name] for side in self._parts.sides}
+        return main if len(main) > 1 else next(iter(main.values()))
+
+    def _by_name(self, inputs: Any) -> dict[str, Any]:
+        """The inputs as a dict with an entry for each side, and those optional ones given."""
+        sides, like = self._parts.sides, self.input
+        main = [side.input_name for side in sides]
         if not isinstance(inputs, dict):
-            inputs = {"token_ids": inputs, "padding_mask": mask if ops.is_tensor(mask) else None}
-        kinds = ("token_ids", *self._optional_inputs)
-        owners = {side + kind: f"{side}token_ids" for side in self._sides for kind in kinds}
-        named = {k: ops.convert_to_tensor(v) for k, v in inputs.items() if v is not None}
-        for name, value in named.items():
-            ids = named[owners[arguments.choice("input name", name, owners)]]
-            arguments.shape(name, value.shape, batch=ids.shape[0], length=ids.shape[-1])
+            if len(sides) > 1:
+                names = " and ".join(map(repr, main))
+                raise ValueError(f"`inputs` must be a dict of {names}. Received: {type(inputs)}")
+            is_wrapped = isinstance(inputs, list | tuple) and len(inputs) == 1
+            inputs = {main[0]: inputs[0] if is_wrapped else inputs}
+        named = {name: value for name, value in inputs.items() if value is not None}
+        if len(sides) == 1 and isinstance(like, dict) and set(like) <= set(named):
+            own = {name: named.pop(name) for name in like}
+            named[main[0]] = own
+        allowed = main + [side.prefix + name for side in sides for name in self._optional_inputs]
+        for name in named:
+            arguments.choice("input name", name, allowed)
+        if missing := [name for name in main if name not in named]:
+            raise ValueError(f"The inputs lack {missing[0]!r}. Received: {list(inputs)}")
         return named
 
-    def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. The default loss is `TokenCrossEntropy`, and losses read logits."""
-        loss = TokenCrossEntropy() if loss is None else keras.tree.map_structure(_on_logits, loss)
-        super().compile(optimizer, loss, *args, **kwargs)
+    def _as_tensors(self, inputs: Any, mask: Any = None) -> dict[str, Any]:
+        """`_by_name`, converted, with the shapes checked."""
+        named = self._by_name(inputs)
+        if self._parts.sides[0].input_name == "token_ids" and ops.is_tensor(mask):
+            named.setdefault("padding_mask", mask)
+        for side in self._parts.sides:
+            optional = [side.prefix + name for name in side.optional_inputs(named)]
+            if side.prefix + "positions" in named and side.stack.position is None:
+                raise ValueError(f"`{side.prefix}positions` needs a `position` scheme.")
+            for name in [*optional, *[side.input_name] * side.reads_tokens]:
+                is_array = isinstance(named[name], np.ndarray)
+                value = exact_in_32_bits(name, named[name]) if is_array else named[name]
+                named[name] = ops.convert_to_tensor(value)
+            for name in [side.input_name, *optional] if side.reads_tokens else ():
+                ids, shape = named[side.input_name], named[name].shape
+                shape = shape[:2] if name.endswith("positions") else shape
+                arguments.shape(name, shape, batch=ids.shape[0], length=ids.shape[-1])
+        return named
 
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Tensor:
-        """As in Keras, but a mean is over all terms alike, whichever batch or replica has them."""
-        logits, sample_weight = self._counted(x, y, y_pred), _per_term(sample_weight, y_pred)
-        loss = super().compute_loss(x, y, logits, sample_weight, training)
-        compiled = keras.tree.flatten(getattr(self, "loss", None))[0]
-        reduction = getattr(compiled, "reduction", "mean")
-        if compiled is None or reduction in (None, "none"):
-            return loss
-        rows, is_mean = ops.cast(backend.size(logits, 0), loss.dtype), reduction != "sum"
-        weights = sample_weight if reduction == "mean_with_sample_weight" else None
-        terms = _terms(logits, weights, loss.dtype) if is_mean else rows
-        loss, terms = distribution.share_of_loss(loss, terms, is_mean)
-        if all(getattr(type(self), name) is getattr(TransformerModel, name) for name in _STEPS):
-            # Keras is about to log this loss with the weight `rows`, which makes `terms` in all.
-            reported = ops.stop_gradient(loss) * distribution.replicas()
-            self.metrics[0].update_state(reported, terms - rows)
-        return loss
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        logits, sample_weight = self._counted(x, y, y_pred), _per_term(sample_weight, y_pred)
-        return super().compute_metrics(x, y, logits, sample_weight)
-
-    def _counted(self, x: Any, y: Tensor, logits: Tensor) -> Tensor:
-        """`logits`, masked to the steps that count."""
-        return logits
-
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        # Keras skips this step for a model that overrides `compile`.
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        self.optimizer.build(self.trainable_variables)
+    def get_quantization_layer_structure(self, mode: Any = None) -> dict[str, Any] | None:
+        """The layers that GPTQ and AWQ run their calibration text through."""
+        side, *others = self._parts.sides
+        if others or not side.reads_tokens:
+            return None
+        before = [layer for layer in (side.embedding, side.stack.add_positions) if layer]
+        return {"pre_block_layers": before, "sequential_blocks": list(side.stack.blocks)}
 
     def get_config(self) -> dict[str, Any]:
+        schemes = [side.stack.position if side.is_inline else None for side in self._parts.sides]
+        positions = list(map(serialize_shared, schemes))
+        stacks = {side.role: side.stack for side in self._parts.sides if not side.is_inline}
+        given = (self._parts.arguments | stacks).items()
         return {
             **self.architecture.get_config(),
-            **quantization.describe(self),
+            **{k: serialize_shared(v) if isinstance(v, keras.Layer) else v for k, v in given},
+            "position": positions[0] if schemes[0] is schemes[-1] else positions,
             "name": self.name,
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            **self._state_config(),
         }
-
-
-def _per_term(sample_weight: Any, logits: Tensor) -> Tensor | None:
-    """A weight for each step of a row. Keras would spread the rows' weights along the steps."""
-    if sample_weight is None:
-        return None
-    parts, shape = keras.tree.flatten(sample_weight), ops.shape(logits)[:-1]
-    weights = ops.convert_to_tensor(parts[0] if len(parts) == 1 else sample_weight)
-    if len(weights.shape) > len(shape):
-        weights = ops.squeeze(weights, -1)
-    if len(weights.shape) < len(shape):
-        weights = ops.expand_dims(weights, -1)
-    return ops.broadcast_to(weights, shape)
-
-
-def _terms(logits: Tensor, weights: Tensor | None, dtype: Any) -> Tensor:
-    """What a mean loss divides by: the steps or rows that count, or the sum of their `weights`."""
-    mask = read_mask(logits)
-    counted = ops.ones(ops.shape(logits)[:-1], dtype) if mask is None else ops.cast(mask, dtype)
-    return ops.sum(counted if weights is None else counted * ops.cast(weights, dtype))
-
-
-def _on_logits(loss: Any) -> Any:
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", None)
-    if name in _LOGIT_LOSSES:
-        return _LOGIT_LOSSES[name](from_logits=True)
-    if name in ("crossentropy", "ce"):
-        return TokenCrossEntropy()
-    if isinstance(loss, keras.losses.Loss) and loss.get_config().get("from_logits") is False:
-        raise ValueError(
-            f"The model returns logits, so `loss` needs from_logits=True. Received: {loss.name}"
-        )
-    return loss
-
-
-def padding_mask(architecture: Architecture, inputs: dict[str, Tensor], side: str = "") -> Tensor:
-    """The explicit mask, else the one that the pad id gives, else None."""
-    if f"{side}padding_mask" in inputs:
-        return inputs[f"{side}padding_mask"]
-    pad = architecture.pad_token_id
-    return None if pad is None else ops.not_equal(inputs[f"{side}token_ids"], pad)
-
-
-def token_embedding(architecture: Architecture, kwargs: dict[str, Any]) -> TokenEmbedding:
-    return TokenEmbedding(
-        architecture.vocabulary_size,
-        architecture.hidden_dim,
-        architecture.tie_output,
-        dtype=kwargs.get("dtype"),
-        name="token_embedding",
-    )

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from keras_pe import arguments, backend
-from keras_pe.generation.requests import FULL_PART, power_of_two
+from keras_pe import arguments
+from keras_pe.generation.scheduler import power_of_two
 from keras_pe.models import Seq2SeqTransformer
 from keras_pe.text.data.lines import MAX_LINE_CHARACTERS
 from keras_pe.text.data.tokenizer import END_ID, PAD_ID, Tokenizer
@@ -19,8 +19,6 @@ from keras_pe.text.storage.atomic import new_folder
 MAX_LINE_TOKENS = 512
 NUM_BEAMS = 4
 _READ_AHEAD = 1024
-# A compiled batch runs until its last row ends, so it is small. An eager one drops finished rows.
-_SEQUENCES, _BATCH_TOKENS = (FULL_PART, 2048) if backend.COMPILES else (1024, 8192)
 
 
 class TranslationWarning(UserWarning):
@@ -135,12 +133,9 @@ class Translator:
         for limit in (self._likely_limit, self._output_limit):
             limits = [limit(len(ids)) if ids else 0 for ids in sources]
             waiting = [i for i, n in enumerate(limits) if n > tried[i] and END_ID not in targets[i]]
-            batches = _batches(waiting, sources, num_beams)
-            jobs = (([sources[i] for i in rows], [limits[i] for i in rows]) for rows in batches)
-            results = backend.overlapped(lambda job: search(*job), jobs)
-            for batch, found in zip(batches, results, strict=True):
-                for i, row in zip(batch, found, strict=True):
-                    targets[i] = row
+            found = search([sources[i] for i in waiting], [limits[i] for i in waiting])
+            for i, row in zip(waiting, found, strict=True):
+                targets[i] = row
             tried = limits
         return targets
 
@@ -179,16 +174,3 @@ def _chunks(sources: Iterator[list[int]], size: int) -> Iterator[list[list[int]]
         raise
     if chunk:
         yield chunk
-
-
-def _batches(waiting: list[int], sources: list[list[int]], beams: int) -> list[list[int]]:
-    """Longest first, so that each batch holds sentences of nearly one length."""
-    waiting = sorted(waiting, key=lambda i: -len(sources[i]))
-    batches: list[list[int]] = []
-    while waiting:
-        width = power_of_two(len(sources[waiting[0]]), 32)
-        rows = max(min(_SEQUENCES // power_of_two(int(beams), 1), _BATCH_TOKENS // width), 1)
-        batch, waiting = waiting[:rows], waiting[rows:]
-        # Filling up the last batch is quicker than compiling for its size.
-        batches.append((batch * rows)[:rows] if batches and backend.COMPILES else batch)
-    return batches

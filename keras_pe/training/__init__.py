@@ -1,4 +1,4 @@
-"""Loss, batching and packing, and the training loop of the command line."""
+"""What any model needs to train: a loss, an optimizer and packing."""
 
 from keras_pe.training.loss import TokenCrossEntropy
 from keras_pe.training.optimizer import BlockMuon

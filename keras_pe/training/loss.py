@@ -6,16 +6,19 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
+from keras_pe.keras_compat.masks import set_mask
 from keras_pe.layers.base import register
-from keras_pe.layers.ranges import lookup
+from keras_pe.layers.checks import lookup
+
+IGNORED_LABEL = -100
 
 
 @register
 class TokenCrossEntropy(keras.losses.Loss):
     """Cross-entropy of integer labels from logits, with label smoothing.
 
-    It is averaged over the steps that the logits' mask keeps. A label outside the vocabulary
-    raises a `ValueError`, or gives NaN inside a compiled graph.
+    It is averaged over the steps that the logits' mask keeps, and whose label is not -100. Any
+    other label outside the vocabulary raises a `ValueError`, or gives NaN inside a compiled graph.
 
     Args:
         label_smoothing: The share of probability that is spread evenly over the vocabulary.
@@ -37,7 +40,9 @@ class TokenCrossEntropy(keras.losses.Loss):
         sizes = dict(zip(("batch", "length", "steps"), y_pred.shape[:-1], strict=False))
         arguments.shape("labels", y_true.shape, **sizes)
         loss = partial(backend.cross_entropy, y_pred, smoothing=self.label_smoothing)
-        return lookup(loss, y_true, classes, "label", "the number of logits")
+        counted = ops.not_equal(y_true, IGNORED_LABEL)
+        labels = backend.zero_unless(counted, y_true)
+        return set_mask(lookup(loss, labels, classes, "label", "the number of logits"), counted)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "label_smoothing": self.label_smoothing}

@@ -39,10 +39,11 @@ def generation_loop(model, length, **options):
         with keras.StatelessScope(list(zip(model.weights, values, strict=True))):
             return model.generator.loop(**options).run(request)
 
+    settings = model.generator.loop(**options).options.settings()
     prompt, source = (ids(256, length), ids(256, length, dtype="bool")), ()
     if isinstance(model, pe.models.Seq2SeqTransformer):
         prompt, source = (ids(256, 1), ids(256, 1, dtype="bool")), prompt
-    request = Request(*prompt, source, ids(256), ids(256, 16, dtype="float32"))
+    request = Request(*prompt, None, source, ids(256), ids(256, 16, dtype="float32"), settings)
     return run, ([v.value for v in model.weights], request)
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import keras_pe as pe
-from keras_pe.generation import candidates, requests
+from keras_pe.generation import candidates, scheduler
 from keras_pe.generation.loop import Loop
 from tests import reference
 from tests.helpers import BACKEND, SCHEMES, SIZE, array, close, normal, randomize
@@ -145,7 +145,7 @@ def test_sampling_is_seeded_and_independent_of_the_batch(lm, monkeypatch):
     assert sample(ROWS, 1) == sample(ROWS, 1) != sample(ROWS, 2)
     assert sample(ROWS, [4, 5, 6])[2] == sample(ROWS[2:], 6)[0]
     whole = sample(ROWS, 1)
-    monkeypatch.setattr(requests, "MAX_ROWS", 1)
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 1)
     assert sample(ROWS, 1) == whole
 
 
@@ -186,7 +186,11 @@ def test_few_compilations_and_fresh_weights(monkeypatch):
 
 
 def test_the_source_is_projected_once_per_sentence(monkeypatch):
-    model, shapes, project = varied(pe.models.Seq2SeqTransformer), [], pe.layers.attention.layer.project
+    model, shapes, project = (
+        varied(pe.models.Seq2SeqTransformer),
+        [],
+        pe.layers.attention.layer.project,
+    )
     key_dense = model.decoder.blocks[0]._cross_attention_layer.key_dense
 
     def recording(layer, x, **options):
@@ -250,9 +254,7 @@ def test_of_equal_logits_the_lowest_id_wins():
 def test_one_broken_logit_in_a_large_vocabulary_is_an_error(value, rows):
     model = pe.models.CausalLM(**{**SIZE, "vocabulary_size": 4000})
     spoiled = ops.convert_to_tensor(np.where(np.arange(4000) == 1234, value, 0), "float32")
-    generator = pe.generation.Generator(
-        model, model.decoder.decode, lambda x: model.decoder.logits(x) + spoiled
-    )
+    generator = pe.generation.Generator(model, model.decode, lambda x: model.logits(x) + spoiled)
     with pytest.raises(ValueError, match="not finite"):
         generator.generate([[1]] * rows, max_new_tokens=1)
 

@@ -35,7 +35,7 @@ def test_all_three_match_the_reference_with_padding_on_either_side(position):
             translated[row, target != 0], reference.logits(translator, real(target), real(source))
         )
         close(continued[row, target != 0], reference.logits(language_model, real(target)))
-        pooled = reference.stack(classifier.encoder, real(target)).mean(0)
+        pooled = reference.stack(classifier.encoder, classifier.embedding, real(target)).mean(0)
         close(classes[row], reference.dense(classifier.get_layer("head"), pooled))
 
 
@@ -180,4 +180,4 @@ def test_a_model_cut_from_a_reference_model_saves(tmp_path):
     whole = randomize(pe.models.SequenceClassifier(**SIZE))
     keras.Model(whole.input, whole.get_layer("pooling").output).save(tmp_path / "cut.keras")
     pooled = keras.saving.load_model(tmp_path / "cut.keras")(TARGET)
-    close(pooled[1], reference.stack(whole.encoder, real(TARGET[1])).mean(0))
+    close(pooled[1], reference.stack(whole.encoder, whole.embedding, real(TARGET[1])).mean(0))

@@ -1,88 +1,129 @@
-"""The key/value store of the generation loop."""
+"""The keys and values that generation keeps between steps."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.attention.mask import Pattern, Tokens
+from keras_pe.layers.attention.mask import AttentionMask, Tokens
+from keras_pe.layers.positions.scheme import PositionScheme
 
 Pair = tuple[Tensor, Tensor]
 
 
 @dataclass
-class DecodingCache:
-    """What one decoding step knows. A step passes it to each `TransformerDecoder.decode`.
+class KeyValueCache:
+    """The keys and values of one attention layer, each `(batch, heads, slots, head_dim)`.
 
     Attributes:
-        positions: `(batch, new_tokens)`. Give these to the position embedding.
+        pair: The keys and the values, or None before the first update.
+        next_slot: Where the next update goes. None is for a source, which is stored only once.
+    """
+
+    pair: Any = None
+    next_slot: Any = None
+    hides_padding = False
+
+    def fetch(self) -> Pair | None:
+        """The keys and values, if they are complete without an update."""
+        return self.pair if self.next_slot is None else None
+
+    def update(self, keys: Tensor, values: Tensor) -> Pair:
+        """Stores those of the new tokens, and returns all."""
+        if self.pair is None:
+            self.pair = keys, values
+            return self.pair
+        start, (old_keys, old_values) = self.next_slot, self.pair
+        self.pair = (
+            backend.update_slots(old_keys, start, keys),
+            backend.update_slots(old_values, start, values),
+        )
+        if backend.COMPILES:
+            return self.pair
+        used = start + keys.shape[2]  # An eager step need not read the slots that are still empty.
+        return self.pair[0][:, :, :used], self.pair[1][:, :, :used]
+
+    def reserve(self, kept: int | Tensor, room: int | Tensor) -> Self:
+        """Keeps the first `kept` slots, and adds `room`. An eager cache grows by itself."""
+        if backend.COMPILES:
+            batch, heads, _, head_dim = ops.shape(self.pair[0])
+            zeros = ops.zeros((batch, heads, room, head_dim), self.pair[0].dtype)
+            self.pair = tuple(ops.concatenate([x[:, :, :kept], zeros], 2) for x in self.pair)
+        return self
+
+    def keep_rows(self, indices: Tensor) -> Self:
+        self.pair = tuple(backend.take(x, indices, axis=0) for x in self.pair)
+        return self
+
+    def add_rows(self, other: Self, slots: int) -> Self:
+        """Appends the rows of `other`. Each row keeps its newest `slots`, padded on the left."""
+
+        def newest(x: Tensor, end: int) -> Tensor:
+            padding = ((0, 0), (0, 0), (max(slots - end, 0), 0), (0, 0))
+            return ops.pad(x[:, :, max(end - slots, 0) : end], padding)
+
+        self.pair = tuple(
+            ops.concatenate([newest(ours, self.next_slot), newest(theirs, other.next_slot)])
+            for ours, theirs in zip(self.pair, other.pair, strict=True)
+        )
+        self.next_slot = slots
+        return self
+
+
+@dataclass
+class DecodingCache:
+    """What one decoding step knows. The step passes it to each `TransformerDecoder.decode`.
+
+    Attributes:
+        positions: `(batch, new_tokens)`, with a third axis if the prompt's has one. Give these
+            to the position embedding.
     """
 
     positions: Tensor
     key_positions: Tensor  #: `(batch, slots)`.
-    prompt_mask: Tensor | None = None  #: The padding mask of a prompt, whose pattern is causal.
+    order: Tensor  #: How many real tokens come before each new one, for the sliding window.
+    key_order: Tensor
+    prompt_mask: Tensor | None = None  #: The padding mask of a prompt, which is read causally.
     visible: Tensor | None = None  #: For later steps, booleans `(batch, new_tokens, slots)`.
-    #: Keys and values of self-attention and of cross-attention, in the order of the blocks.
-    own_pairs: list[Pair] = field(default_factory=list)
-    source_pairs: list[Pair] = field(default_factory=list)
-    #: From a stored pair and the new tokens' pair to the pair to store and the pair to attend to.
-    join: Callable[[Pair, Pair], tuple[Pair, Pair]] | None = None
-    _own_calls: int = 0
-    _source_calls: int = 0
-    _patterns: dict[int | None, Pattern] = field(default_factory=dict)
-    _source_pattern: Pattern | None = None
+    #: For each block, the caches of its self-attention and its cross-attention.
+    layers: list[tuple[KeyValueCache, KeyValueCache]] = field(default_factory=list)
+    blocks_run: int = 0
+    _masks: dict[Any, AttentionMask] = field(default_factory=dict)
+    _source_mask: AttentionMask | None = None
 
-    def pattern(self, window: int | None) -> Pattern:
-        """The pattern of self-attention. Blocks share it, and so the masks that it makes."""
-        if window not in self._patterns:
-            positions, real = self.key_positions, self.prompt_mask
-            if real is None:
-                queries, keys = (Tokens(order=p, positions=p) for p in (self.positions, positions))
-                pattern = Pattern(
-                    queries, keys, window=window, allowed=self.visible, reflexive=True
+    def next_layer(self) -> tuple[KeyValueCache, KeyValueCache]:
+        """The caches of the next block. A block that runs twice in a step has two entries."""
+        if self.blocks_run == len(self.layers):
+            self.layers.append((KeyValueCache(next_slot=0), KeyValueCache()))
+        self.blocks_run += 1
+        return self.layers[self.blocks_run - 1]
+
+    def self_attention_mask(
+        self, window: int | None, scheme: PositionScheme | None
+    ) -> AttentionMask:
+        """Blocks with the same settings share it, so that it is computed once in a step."""
+        key = window, None if scheme is None else (type(scheme), scheme.num_axes)
+        if key not in self._masks:
+            queries, keys = (
+                Tokens(order=order, positions=None if scheme is None else scheme.coordinates(at))
+                for order, at in (
+                    (self.order, self.positions),
+                    (self.key_order, self.key_positions),
                 )
-            else:
-                slots = ops.expand_dims(backend.indices(ops.shape(real)[1]), 0)
-                tokens = Tokens(slots, real, order=positions, positions=positions)
-                pattern = Pattern(tokens, tokens, causal=True, window=window)
-            self._patterns[window] = pattern
-        return self._patterns[window]
+            )
+            mask = AttentionMask(queries, keys, False, window, self.visible, sees_itself=True)
+            if self.prompt_mask is not None:
+                slots = ops.expand_dims(backend.arange(ops.shape(self.prompt_mask)[1]), 0)
+                keys = replace(keys, slots=slots, mask=self.prompt_mask)
+                mask = AttentionMask(keys, keys, causal=True, window=window)
+            self._masks[key] = mask
+        return self._masks[key]
 
-    def source_pattern(self, mask: Tensor | None) -> Pattern:
-        """The pattern of cross-attention, shared by blocks that are given the same mask."""
-        mask = None if mask is None else ops.cast(mask, "bool")
-        if self._source_pattern is None or self._source_pattern.keys.mask is not mask:
-            self._source_pattern = Pattern(Tokens(), Tokens(mask=mask))
-        return self._source_pattern
-
-    def own(self) -> "_Entry":
-        self._own_calls += 1
-        return _Entry(self.own_pairs, self._own_calls - 1, self.join)
-
-    def source(self) -> "_Entry":
-        self._source_calls += 1
-        return _Entry(self.source_pairs, self._source_calls - 1, None)
-
-
-@dataclass
-class _Entry:
-    """One attention layer's pair. Without `join` it is written once and then only read."""
-
-    pairs: list[Pair]
-    index: int
-    join: Callable[[Pair, Pair], tuple[Pair, Pair]] | None
-    hides_padding = False
-
-    def read(self) -> Pair | None:
-        return (
-            self.pairs[self.index] if self.join is None and self.index < len(self.pairs) else None
-        )
-
-    def write(self, keys: Tensor, values: Tensor) -> Pair:
-        if self.join is None or self.index == len(self.pairs):
-            self.pairs.append((keys, values))
-            return keys, values
-        self.pairs[self.index], joined = self.join(self.pairs[self.index], (keys, values))
-        return joined
+    def cross_attention_mask(self, padding_mask: Tensor | None) -> AttentionMask:
+        """Blocks that are given the same padding mask share it."""
+        real = None if padding_mask is None else ops.cast(padding_mask, "bool")
+        if self._source_mask is None or self._source_mask.keys.mask is not real:
+            self._source_mask = AttentionMask(Tokens(), Tokens(mask=real))
+        return self._source_mask

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.attention.mask import HIDDEN, Pattern
+from keras_pe.layers.attention.mask import HIDDEN, AttentionMask
 from keras_pe.layers.blocks.dropout import Noise
 from keras_pe.layers.positions.scheme import PositionScheme
 
@@ -27,7 +28,7 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    pattern: Pattern,
+    mask: AttentionMask,
     scheme: PositionScheme | None,
     dropout: tuple[float, keras.random.SeedGenerator] | None,
     return_weights: bool,
@@ -36,71 +37,79 @@ def attend(
     """Returns the attended values and, if asked, the weights before dropout.
 
     Keys and values may have fewer heads than queries. A query that sees no key gives zeros.
-    `scheme` biases the scores. `dropout` is a rate and a seed generator.
+    `scheme` acts on scores or values. `dropout` is a rate and a seed generator.
     """
     noise = dropout and Noise.draw((*ops.shape(queries)[:3], ops.shape(keys)[2]), *dropout)
-    kernel = _Kernel(pattern, scheme, noise, note)
+    kernel = _Kernel(mask, scheme, noise, note)
     if return_weights:
         attended, weights = kernel.by_products(queries, keys, values)
-        return attended, note("weights", _seeing_only(pattern, weights))
+        return attended, note("weights", _zero_if_no_key(mask, weights))
     size = _block_size(queries, keys)
-    if size is None or (kernel.fuses(queries) and pattern.is_compact):
+    if size is None or (kernel.fuses(queries) and mask.is_compact):
         return kernel.whole(queries, keys, values), None
     return kernel.in_blocks(queries, keys, values, size), None
 
 
 @dataclass
 class _Kernel:
-    pattern: Pattern
-    scheme: PositionScheme | None
+    mask: AttentionMask
+    scheme: Any  #: A `PositionScheme`, or None.
     noise: Noise | None
     note: Callable[[str, Tensor], Tensor]
 
     def fuses(self, queries: Tensor) -> bool:
-        plain = self.scheme is None and self.pattern.bias is None and self.noise is None
+        plain = self.scheme is None and self.mask.bias is None and self.noise is None
         return plain and backend.has_fused_attention(backend.dtype_of(queries))
 
     def whole(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if not self.fuses(queries):
             return self.by_products(queries, keys, values)[0]
-        if self.pattern.is_plain:
-            return backend.fused_attention(queries, keys, values, None, self.pattern.causal)
-        attended = backend.fused_attention(queries, keys, values, self.pattern.visible(), False)
-        return _seeing_only(self.pattern, attended)
+        if self.mask.is_plain:
+            return backend.fused_attention(queries, keys, values, None, self.mask.causal)
+        attended = backend.fused_attention(queries, keys, values, self.mask.visible(), False)
+        return _zero_if_no_key(self.mask, attended)
 
     def by_products(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        pattern, dtype, visible = self.pattern, backend.dtype_of(queries), self.pattern.visible()
+        mask, dtype, visible = self.mask, backend.dtype_of(queries), self.mask.visible()
         scores = _grouped_product(
             queries * int(queries.shape[3]) ** -0.5, keys, backend.inner_products
         )
-        scores = self.note("scores", ops.cast(scores, backend.wide(dtype)))
-        if self.scheme is not None:
-            positions = pattern.queries.positions, pattern.keys.positions
+        scores = self.note("scores", ops.cast(scores, backend.at_least_float32(dtype)))
+        positions = mask.queries.positions, mask.keys.positions
+        if self._has_hook("score_bias"):
             bias = self.scheme.score_bias(*positions, int(queries.shape[1]))
             scores = scores + ops.cast(bias, scores.dtype)
-        if pattern.bias is not None:
-            scores = scores + ops.cast(pattern.bias, scores.dtype)
-        if visible is not None:
-            finite = self.scheme is None and pattern.bias is None and dtype != "float16"
-            scores = backend.masked(scores, visible, HIDDEN, finite)
+        if mask.bias is not None:
+            scores = scores + ops.cast(mask.bias, scores.dtype)
+        finite = self.scheme is None and mask.bias is None and dtype != "float16"
+        scores = _hide(scores, visible, finite)
+        if self._has_hook("transform_scores"):
+            changed = self.scheme.transform_scores(scores, queries, *positions)
+            scores = _hide(ops.cast(changed, scores.dtype), visible, finite)
         weights = ops.cast(backend.softmax(self.note("masked scores", scores)), dtype)
         kept = weights if self.noise is None else self.noise.apply(weights)
-        return _seeing_only(pattern, _grouped_product(kept, values, _weighted_sums)), weights
+        attended = _grouped_product(kept, values, _weighted_sums)
+        if self._has_hook("value_bias"):
+            attended = attended + ops.cast(self.scheme.value_bias(kept, *positions), dtype)
+        return _zero_if_no_key(mask, attended), weights
+
+    def _has_hook(self, hook: str) -> bool:
+        return self.scheme is not None and self.scheme.has_hook(hook)
 
     def in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Tensor:
         """Attention in linear memory, also in the backward pass."""
-        (_, heads, length, head_dim), pattern = queries.shape, self.pattern
+        (_, heads, length, head_dim), mask = queries.shape, self.mask
         count = -(-length // size)
         # The last block is filled up with copies of the last query.
         indices = np.minimum(np.arange(count * size, dtype="int32"), length - 1).reshape(-1, size)
-        staged = pattern.causal and pattern.queries is pattern.keys
+        staged = mask.causal and mask.queries is mask.keys
         edges = sorted({count * stage // _STAGES for stage in range(_STAGES + 1)})
         outputs = []
         for first, end in pairwise(edges if staged else (0, count)):
             rows, seen = ops.convert_to_tensor(indices[first:end]), end * size if staged else None
             parts = ops.moveaxis(backend.take(queries, rows, axis=2), 2, 0)
-            shared = [keys[:, :, :seen], values[:, :, :seen], pattern.bias]
-            shared += [pattern.queries.positions, pattern.keys.positions]
+            shared = [keys[:, :, :seen], values[:, :, :seen], mask.bias]
+            shared += [mask.queries.positions, mask.keys.positions]
             outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, self.scheme))
         joined = ops.moveaxis(ops.concatenate(outputs, 0), 0, 2)
         return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length]
@@ -109,15 +118,15 @@ class _Kernel:
         # Whatever may need a gradient comes in as an argument.
         keys, values, bias, query_positions, key_positions = shared
         seen, noise = keys.shape[2], self.noise
-        pattern = replace(
-            self.pattern,
-            queries=replace(self.pattern.queries, positions=query_positions),
-            keys=replace(self.pattern.keys, positions=key_positions),
+        mask = replace(
+            self.mask,
+            queries=replace(self.mask.queries, positions=query_positions),
+            keys=replace(self.mask.keys, positions=key_positions),
             bias=bias,
-        ).select(rows, backend.indices(seen))
+        ).select(rows, backend.arange(seen))
         if noise is not None:
             noise = Noise(noise.rate, backend.take(noise.rows, rows, axis=2), noise.columns[:seen])
-        return replace(self, pattern=pattern, noise=noise).whole(queries, keys, values)
+        return replace(self, mask=mask, noise=noise).whole(queries, keys, values)
 
 
 def _block_size(queries: Tensor, keys: Tensor) -> int | None:
@@ -132,10 +141,14 @@ def _block_size(queries: Tensor, keys: Tensor) -> int | None:
     return -(-length // blocks) if blocks > 1 else None
 
 
-def _seeing_only(pattern: Pattern, x: Tensor) -> Tensor:
+def _hide(scores: Tensor, visible: Tensor | None, finite: bool) -> Tensor:
+    return scores if visible is None else backend.masked_fill(scores, visible, HIDDEN, finite)
+
+
+def _zero_if_no_key(mask: AttentionMask, x: Tensor) -> Tensor:
     """`x` with zeros for the queries that see no key."""
-    seeing = pattern.seeing()
-    return x if seeing is None else backend.keep(seeing, x)
+    has_key = mask.has_key()
+    return x if has_key is None else backend.zero_unless(has_key, x)
 
 
 def _weighted_sums(weights: Tensor, values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The one attention layer: self and cross, training and cached decoding."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,22 +11,33 @@ from keras_pe import backend
 from keras_pe.backend import Shape, Tensor, swap_heads
 from keras_pe.layers import probe
 from keras_pe.layers.attention.kernel import attend
-from keras_pe.layers.attention.mask import Pattern
+from keras_pe.layers.attention.mask import AttentionMask
 from keras_pe.layers.base import BaseLayer
 from keras_pe.layers.positions.scheme import PositionScheme
 from keras_pe.layers.sublayers import fresh_initializer, project
 
 
 class Cache(Protocol):
-    """Keys and values of one attention call, as `(batch, heads, slots, head_dim)`."""
+    """The keys and values of one layer, each `(batch, heads, slots, head_dim)`."""
 
     hides_padding: bool  #: Whether it returns zeros for the keys and values of padding.
 
-    def read(self) -> tuple[Tensor, Tensor] | None:
-        """The keys and values, if this call is to use them as they are."""
+    def fetch(self) -> tuple[Tensor, Tensor] | None:
+        """The keys and values, if they are complete without an update."""
 
-    def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores those of the new tokens and returns all."""
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores those of the new tokens, and returns all."""
+
+
+@dataclass
+class Context:
+    """What the queries of one call attend to."""
+
+    mask: AttentionMask
+    scheme: PositionScheme | None = None
+    source: Tensor | None = None  #: `(batch, source_length, width)`. None is self-attention.
+    cache: Cache | None = None
+    return_weights: bool = False
 
 
 class Attention(BaseLayer):
@@ -74,41 +86,45 @@ class Attention(BaseLayer):
         layer.build((None, None, *inner))
         return layer
 
+    def lora_targets(self) -> dict[str, keras.Layer]:
+        return {
+            name: getattr(self, f"{name}_dense") for name in ("query", "key", "value", "output")
+        }
+
     def call(
-        self,
-        inputs: Tensor,
-        source: Tensor,
-        pattern: Pattern,
-        scheme: PositionScheme | None = None,
-        cache: Cache | None = None,
-        return_weights: bool = False,
-        training: bool | None = None,
+        self, inputs: Tensor, context: Context, training: bool | None = None
     ) -> tuple[Tensor, Tensor | None]:
+        """Attends from `inputs`, `(batch, length, width)`, and returns outputs of that shape.
+
+        The second result is the weights, `(batch, heads, queries, keys)`, if they were asked for.
+        """
+        mask, scheme, cache = context.mask, context.scheme, context.cache
         note = partial(probe.note, self)
-        note("padding mask", pattern.keys.mask)
+        note("padding mask", mask.keys.mask)
         queries = note("queries", project(self.query_dense, inputs))  # (batch, length, heads, dim)
-        stored = None if cache is None else cache.read()
+        pair = None if cache is None else cache.fetch()
         keys = values = queries  # Unused, if the cache has them already.
-        if stored is None:
-            if pattern.keys.mask is not None and not (cache and cache.hides_padding):
+        if pair is None:
+            source = inputs if context.source is None else context.source
+            if mask.keys.mask is not None and not (cache and cache.hides_padding):
                 # A weight of zero would not stop NaN or infinity in the padding.
-                source = backend.keep(ops.expand_dims(pattern.keys.mask, -1), source)
+                source = backend.zero_unless(ops.expand_dims(mask.keys.mask, -1), source)
             keys = note("keys", project(self.key_dense, source))
             values = note("values", project(self.value_dense, source))
         if scheme is not None and scheme.has_hook("transform"):
-            turned = scheme.transform(queries, keys, pattern.queries.positions)
+            turned = scheme.transform(queries, keys, mask.queries.positions)
             queries, keys = (ops.cast(tensor, inputs.dtype) for tensor in turned)
-        if stored is None:
-            stored = swap_heads(keys), swap_heads(values)
-            stored = stored if cache is None else cache.write(*stored)
+        if pair is None:
+            pair = swap_heads(keys), swap_heads(values)
+            pair = pair if cache is None else cache.update(*pair)
         attended, weights = attend(
             note("query heads", swap_heads(queries)),
-            note("key heads", stored[0]),
-            note("value heads", stored[1]),
-            pattern,
-            scheme if scheme is not None and scheme.has_hook("score_bias") else None,
+            note("key heads", pair[0]),
+            note("value heads", pair[1]),
+            mask,
+            scheme if scheme is not None and scheme.acts_on_pairs else None,
             (self.dropout, self.seed_generator) if training and self.seed_generator else None,
-            return_weights or probe.active(),
+            context.return_weights or probe.active(),
             note,
         )
         joined = note("joined heads", swap_heads(note("weights x values", attended)))

@@ -20,7 +20,7 @@ class Tokens:
     mask: Tensor | None = None  #: False for padding and for empty cache slots.
     segments: Tensor | None = None  #: Tokens see their own segment only.
     order: Tensor | None = None  #: Count of real tokens before, for the sliding window.
-    positions: Tensor | None = None  #: What the position scheme is given.
+    positions: Tensor | None = None  #: For the position scheme. It may have a third axis.
 
     def select(self, indices: Tensor) -> "Tokens":
         fields = vars(self).items()
@@ -30,7 +30,7 @@ class Tokens:
 
 
 @dataclass
-class Pattern:
+class AttentionMask:
     """The masks and biases of one attention call."""
 
     queries: Tokens
@@ -39,7 +39,7 @@ class Pattern:
     window: int | None = None
     allowed: Tensor | None = None  #: Booleans, `(batch or 1, queries or 1, keys)`.
     bias: Tensor | None = None  #: `(batch or 1, heads or 1, queries or 1, keys)`.
-    reflexive: bool = False  #: Whether `allowed` is known to let each query see itself.
+    sees_itself: bool = False  #: Whether `allowed` is known to let each query see itself.
     _masks: tuple[Tensor | None, Tensor | None] | None = field(default=None, init=False)
 
     @property
@@ -51,11 +51,11 @@ class Pattern:
 
     @property
     def is_compact(self) -> bool:
-        """Whether a fused kernel can take the pattern without a new length-by-length mask."""
+        """Whether a fused kernel can take this mask without a new length-by-length mask."""
         return self.is_plain or not (self.causal or self.window or self.keys.segments is not None)
 
-    def select(self, queries: Tensor, keys: Tensor) -> "Pattern":
-        """The pattern of the queries and keys at these indices."""
+    def select(self, queries: Tensor, keys: Tensor) -> "AttentionMask":
+        """The mask of the queries and keys at these indices."""
 
         def part(x: Tensor | None) -> Tensor | None:
             for axis, indices in ((-2, queries), (-1, keys)):
@@ -74,14 +74,14 @@ class Pattern:
         """Booleans `(batch or 1, heads or 1, queries or 1, keys)`, or None if all is visible."""
         return self._made_once()[0]
 
-    def seeing(self) -> Tensor | None:
+    def has_key(self) -> Tensor | None:
         """Which queries see a key, with 1 as the last size, or None if all do."""
         return self._made_once()[1]
 
     def _made_once(self) -> tuple[Tensor | None, Tensor | None]:
         if self._masks is None:
             visible = self._visible()
-            all_see = visible is None or self.reflexive or (self.is_plain and self.bias is None)
+            all_see = visible is None or self.sees_itself or (self.is_plain and self.bias is None)
             self._masks = visible, None if all_see else ops.any(visible, axis=-1, keepdims=True)
         return self._masks
 

@@ -1,4 +1,4 @@
-"""From the call arguments of a block to an attention pattern, with every shape checked."""
+"""From the call arguments of a block to an attention mask, with every shape checked."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,17 +7,16 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.attention.mask import Pattern, Tokens
+from keras_pe.layers.attention.mask import AttentionMask, Tokens
 from keras_pe.layers.attention.stacked_cache import StackedCache
-from keras_pe.layers.masks import boolean_mask
+from keras_pe.layers.checks import ValueChecks, boolean_mask
 from keras_pe.layers.positions.resolve import resolve_positions, segment_runs
 from keras_pe.layers.positions.scheme import PositionScheme
-from keras_pe.layers.ranges import Guard
 
 
 @dataclass
-class PatternBuilder:
-    """Builds the pattern of `queries` attending to `source`, both `(batch, length, width)`.
+class MaskBuilder:
+    """Builds the mask of `queries` attending to `source`, both `(batch, length, width)`.
 
     `prefix` is that of the mask arguments, for error messages.
     """
@@ -25,34 +24,36 @@ class PatternBuilder:
     prefix: str
     queries: Tensor
     source: Tensor
-    guard: Guard
+    checks: ValueChecks
     cache: StackedCache | None = None
 
-    def masked(self, padding_mask: Tensor | None, attention_mask: Tensor | None) -> Pattern:
-        """A pattern with the two masks and nothing else."""
+    def from_masks(
+        self, padding_mask: Tensor | None, attention_mask: Tensor | None
+    ) -> AttentionMask:
+        """The two explicit masks and nothing else."""
         mask, allowed = (
-            None if given is None else boolean_mask(self.prefix + name, given, self.guard)
+            None if given is None else boolean_mask(self.prefix + name, given, self.checks)
             for name, given in (("padding_mask", padding_mask), ("attention_mask", attention_mask))
         )
         check_masks(self.prefix, self.queries, self.source, self._key_count, mask, allowed)
         if self.cache is not None:
             mask = self.cache.key_mask(mask)
-        return Pattern(Tokens(), Tokens(mask=mask), allowed=allowed)
+        return AttentionMask(Tokens(), Tokens(mask=mask), allowed=allowed)
 
     def within_sequence(
         self,
-        pattern: Pattern,
+        base: AttentionMask,
         causal: bool,
         window: int | None,
         scheme: PositionScheme | None,
         positions: Tensor | None,
         segment_ids: Tensor | None,
-    ) -> Pattern:
-        """Adds to `pattern` what only self-attention has: order, positions and segments."""
-        cache, keys = self.cache, replace(pattern.keys)
+    ) -> AttentionMask:
+        """Adds to `base` what only self-attention has: order, positions and segments."""
+        cache, keys = self.cache, replace(base.keys)
         count = ops.shape(self.source)[1] if cache is None else ops.shape(cache.tensor)[2]
         if causal:
-            keys.slots = ops.expand_dims(backend.indices(count), 0)
+            keys.slots = ops.expand_dims(backend.arange(count), 0)
         if segment_ids is not None:
             keys.segments = segment_runs(self._per_key("segment_ids", segment_ids))
         if window is not None or (scheme is not None and positions is None):
@@ -62,35 +63,35 @@ class PatternBuilder:
                 resolve_positions(count, padding_mask=mask, segment_ids=keys.segments)
             )
         if positions is None:
-            keys.positions = keys.order
+            keys.positions = None if scheme is None else scheme.coordinates(keys.order)
             if scheme is not None and not causal and cache is None:
                 scheme.check_whole(self.source.shape)
         elif scheme is None:
             raise ValueError("`positions` was given, but this block has no `position` scheme.")
         else:
-            positions = resolve_positions(None, positions=positions)
-            keys.positions = self._per_key("positions", positions, scheme.has_hook("score_bias"))
+            positions = scheme.coordinates(resolve_positions(None, positions=positions))
+            keys.positions = self._per_key("positions", positions, scheme.acts_on_pairs)
         queries = keys if cache is None else keys.select(cache.new_slots(self.queries))
-        return replace(pattern, queries=queries, keys=keys, causal=causal, window=window)
+        return replace(base, queries=queries, keys=keys, causal=causal, window=window)
 
     def across_sequences(
-        self, pattern: Pattern, segment_ids: Tensor | None, source_segment_ids: Tensor | None
-    ) -> Pattern:
-        """Adds to `pattern` the segments that pair packed targets with their sources."""
+        self, base: AttentionMask, segment_ids: Tensor | None, source_segment_ids: Tensor | None
+    ) -> AttentionMask:
+        """Adds to `base` the segments that pair packed targets with their sources."""
         if (segment_ids is None) != (source_segment_ids is None):
             raise ValueError(
                 "With cross-attention, pass both `segment_ids` and `encoder_segment_ids`, "
                 "or neither."
             )
         if segment_ids is not None:
-            pattern.queries.segments = ops.cast(segment_ids, "int32")
+            base.queries.segments = ops.cast(segment_ids, "int32")
             source_ids = self._per_key("encoder_segment_ids", source_segment_ids)
-            pattern.keys.segments = ops.cast(source_ids, "int32")
-        return pattern
+            base.keys.segments = ops.cast(source_ids, "int32")
+        return base
 
-    def biased(self, pattern: Pattern, bias: Tensor | None, heads: int) -> Pattern:
+    def with_bias(self, base: AttentionMask, bias: Tensor | None, heads: int) -> AttentionMask:
         if bias is None:
-            return pattern
+            return base
         bias = ops.convert_to_tensor(bias)
         if not backend.is_float(bias):
             allowed = "floats to add to the scores (masks go in the attention mask)"
@@ -98,7 +99,7 @@ class PatternBuilder:
         batch, length = self.queries.shape[:2]
         sizes = {"batch": batch, "heads": heads, "queries": length, "keys": self._key_count}
         arguments.shape("attention_bias", bias.shape, **{k: (v, 1) for k, v in sizes.items()})
-        return replace(pattern, bias=bias)
+        return replace(base, bias=bias)
 
     @property
     def _key_count(self) -> Any:
@@ -133,4 +134,5 @@ def check_masks(
 
 def _check_per_token(name: str, values: Tensor, source: Tensor, key_count: Any) -> None:
     batch, length = source.shape[:2]
-    arguments.shape(name, values.shape, batch=(batch, 1), length=(length, key_count))
+    shape = values.shape[:2] if name == "positions" else values.shape  # Without their axes.
+    arguments.shape(name, shape, batch=(batch, 1), length=(length, key_count))

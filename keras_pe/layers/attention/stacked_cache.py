@@ -7,8 +7,8 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor, swap_heads
 from keras_pe.layers.attention.layer import Attention
+from keras_pe.layers.checks import ValueChecks
 from keras_pe.layers.masks import both
-from keras_pe.layers.ranges import Guard
 
 #: The key stored for a padding token, by which later steps know to skip its slot. It is exact in
 #: every float dtype.
@@ -21,9 +21,15 @@ class StackedCache:
     hides_padding = True
 
     def __init__(
-        self, name: str, tensor: Tensor, index: Any, attention: Attention, x: Tensor, guard: Guard
+        self,
+        name: str,
+        tensor: Tensor,
+        index: Any,
+        attention: Attention,
+        x: Tensor,
+        checks: ValueChecks,
     ) -> None:
-        self.name, self._guard = name, guard
+        self.name, self._checks = name, checks
         self.tensor = ops.cast(tensor, x.dtype)
         arguments.shape(
             name,
@@ -37,7 +43,7 @@ class StackedCache:
         self._writes = index is not None
         self.index = self._integer(index)
         self.length, self.size = backend.size(x, 1), backend.size(self.tensor, 2)
-        self.slots = backend.indices(ops.shape(self.tensor)[2])
+        self.slots = backend.arange(ops.shape(self.tensor)[2])
         self._new = (self.slots >= self.index) & (self.slots < self.index + self.length)
         self._mask: Tensor | None = None
         if self._writes:
@@ -58,13 +64,13 @@ class StackedCache:
                 f"from `{self.name}_update_index`={self.index}."
             )
 
-        self._guard.require(self.length <= self.size, message)
-        self._guard.require(self.index >= 0, message)
-        self._guard.require(self.index + self.length <= self.size, message)
+        self._checks.require(self.length <= self.size, message)
+        self._checks.require(self.index >= 0, message)
+        self._checks.require(self.index + self.length <= self.size, message)
 
     def new_slots(self, x: Tensor) -> Tensor:
         """The slot of each new token."""
-        slots = backend.indices(ops.shape(x)[1]) + self.index
+        slots = backend.arange(ops.shape(x)[1]) + self.index
         return ops.clip(slots, 0, self.size - 1)
 
     def key_mask(self, padding_mask: Tensor | None) -> Tensor:
@@ -94,7 +100,7 @@ class StackedCache:
         )
 
     def require_whole(self, name: str, values: Tensor) -> None:
-        self._guard.require(
+        self._checks.require(
             backend.size(values, 1) == self.size,
             lambda: (
                 f"Earlier tokens need `{name}` too, so it must cover all {self.size} slots of "
@@ -105,18 +111,20 @@ class StackedCache:
     def _covers_all(self, values: Tensor) -> Tensor:
         return ops.equal(backend.size(values, 1), self.size)
 
-    def read(self) -> tuple[Tensor, Tensor] | None:
+    def fetch(self) -> tuple[Tensor, Tensor] | None:
         return None if self._writes else self._split()
 
-    def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = swap_heads(keys), swap_heads(values)
         real = ops.expand_dims(backend.take(self._mask, self.new_slots(keys), axis=1), (2, 3))
         keys = ops.where(real, keys, ops.cast(PADDING_KEY, keys.dtype))
-        self.tensor = backend.spliced(self.tensor, self.index, ops.stack([keys, values], 1), 2)
+        self.tensor = backend.with_slice(self.tensor, self.index, ops.stack([keys, values], 1), 2)
         return self._split()
 
     def _split(self) -> tuple[Tensor, Tensor]:
         """Keys and values, with zeros in the slots whose contents could spoil a weight of zero."""
         real = ops.expand_dims(self._mask, (2, 3))
-        keys, values = (swap_heads(backend.keep(real, x)) for x in ops.unstack(self.tensor, 2, 1))
+        keys, values = (
+            swap_heads(backend.zero_unless(real, x)) for x in ops.unstack(self.tensor, 2, 1)
+        )
         return keys, values

@@ -2,27 +2,26 @@ import inspect
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.attention.cache import DecodingCache
-from keras_pe.layers.attention.layer import Attention, Cache
-from keras_pe.layers.attention.mask import Pattern
-from keras_pe.layers.attention.mask_builder import PatternBuilder, check_masks
+from keras_pe.layers.attention.layer import Attention, Context
+from keras_pe.layers.attention.mask_builder import MaskBuilder, check_masks
 from keras_pe.layers.attention.stacked_cache import StackedCache
 from keras_pe.layers.base import register
 from keras_pe.layers.blocks.block import TransformerBlock, check_sequence
-from keras_pe.layers.masks import padding_of
-from keras_pe.layers.ranges import Guard
+from keras_pe.layers.blocks.decoding import RUNNING, Decodes, refuse_while_decoding
+from keras_pe.layers.checks import ValueChecks
+from keras_pe.layers.masks import first_given, padding_of
 
 
 @register
-class TransformerDecoder(TransformerBlock):
+class TransformerDecoder(Decodes, TransformerBlock):
     """One decoder block: causal self-attention, cross-attention, then a feed-forward network.
 
     It has cross-attention if its first call has an `encoder_sequence`. The constructor arguments
-    are those of `TransformerBlock`. In masks, 1 means attend.
+    are `BlockOptions`. In masks, 1 means attend.
 
     A cache is a tensor `(batch, 2, slots, key_value_heads, head_dim)`, zeros at first. It
     remembers which of its tokens were padding, so a padding mask may cover the new tokens alone
@@ -43,8 +42,8 @@ class TransformerDecoder(TransformerBlock):
         use_causal_mask: Whether later tokens are hidden.
         training: Whether dropout is on.
         return_attention_scores: Whether to return the attention weights too.
-        positions: As in `TransformerEncoder`. With a cache and a scheme that biases scores, it
-            covers the whole cache.
+        positions: As in `TransformerEncoder`. With a cache and a scheme that acts on scores
+            or values, it covers the whole cache.
         segment_ids: As in `TransformerEncoder`. With a cache, it covers the whole cache.
         encoder_segment_ids: `(batch, source_length)`. A token sees the source with its own id.
         attention_bias: `(batch, heads, queries, keys)`, added to the self-attention scores.
@@ -89,7 +88,6 @@ class TransformerDecoder(TransformerBlock):
             self._cross_attention_layer_norm = self._norm("cross_attention_layer_norm")
         self._build_feedforward_denses()
         self._feedforward_layer_norm = self._norm("feedforward_layer_norm")
-        self._restore_quantization()
 
     def call(
         self,
@@ -116,88 +114,69 @@ class TransformerDecoder(TransformerBlock):
         encoder_sequence_mask: Tensor | None = None,
     ) -> Any:
         self._check_source(encoder_sequence, self_attention_cache, cross_attention_cache)
-        x, guard = self._prepare("decoder_sequence", decoder_sequence, self._width), Guard()
-        cache = _open(
-            "self",
-            self_attention_cache,
-            self_attention_cache_update_index,
-            self._self_attention_layer,
-            x,
-            guard,
-        )
-        builder = PatternBuilder("decoder_", x, x, guard, cache)
-        padding = padding_of(decoder_sequence, decoder_padding_mask, mask, decoder_sequence_mask)
-        pattern = builder.within_sequence(
-            builder.masked(padding, decoder_attention_mask),
-            use_causal_mask,
-            self.sliding_window,
-            self.position,
-            positions,
-            segment_ids,
-        )
-        pattern = builder.biased(pattern, attention_bias, self.num_heads)
-        x, weights = self._attend_to_self(x, pattern, cache, return_attention_scores, training)
-        caches, scores = [cache], [weights]
-
+        x, checks = self._prepare("decoder_sequence", decoder_sequence, self._width), ValueChecks()
+        source = source_padding = None
         if self._source_width is not None:
             source = self._prepare("encoder_sequence", encoder_sequence, self._source_width)
+            source_padding = padding_of(
+                encoder_sequence, encoder_padding_mask, encoder_sequence_mask
+            )
+        if RUNNING.cache is not None:
+            refuse_while_decoding(
+                decoder_attention_mask=decoder_attention_mask,
+                encoder_attention_mask=encoder_attention_mask,
+                self_attention_cache=self_attention_cache,
+                use_causal_mask=None if use_causal_mask else False,
+                positions=positions,
+                segment_ids=segment_ids,
+                attention_bias=attention_bias,
+            )
+            contexts = self._decoding_contexts(
+                RUNNING.cache, source, source_padding, return_attention_scores
+            )
+            x, scores = self._forward(x, *contexts, training)
+            return (x, *scores) if return_attention_scores else x
+
+        index, layer = self_attention_cache_update_index, self._self_attention_layer
+        caches = [cache := _open("self", self_attention_cache, index, layer, x, checks)]
+        builder = MaskBuilder("decoder_", x, x, checks, cache)
+        padding = padding_of(decoder_sequence, decoder_padding_mask, mask, decoder_sequence_mask)
+        visible = builder.from_masks(padding, decoder_attention_mask)
+        visible = builder.within_sequence(
+            visible, use_causal_mask, self.sliding_window, self.position, positions, segment_ids
+        )
+        visible = builder.with_bias(visible, attention_bias, self.num_heads)
+        own, cross = Context(visible, self.position, None, cache, return_attention_scores), None
+
+        if source is not None:
             if cache is not None and segment_ids is not None:
                 segment_ids = backend.take(segment_ids, cache.new_slots(x), axis=1)
-            cache = _open(
-                "cross",
-                cross_attention_cache,
-                cross_attention_cache_update_index,
-                self._cross_attention_layer,
-                source,
-                guard,
-            )
-            builder = PatternBuilder("encoder_", x, source, guard, cache)
-            padding = padding_of(encoder_sequence, encoder_padding_mask, encoder_sequence_mask)
-            pattern = builder.masked(padding, encoder_attention_mask)
-            pattern = builder.across_sequences(pattern, segment_ids, encoder_segment_ids)
-            x, weights = self._attend_to_source(
-                x, source, pattern, cache, return_attention_scores, training
-            )
-            caches, scores = [*caches, cache], [*scores, weights]
+            index, layer = cross_attention_cache_update_index, self._cross_attention_layer
+            caches += [cache := _open("cross", cross_attention_cache, index, layer, source, checks)]
+            builder = MaskBuilder("encoder_", x, source, checks, cache)
+            visible = builder.from_masks(source_padding, encoder_attention_mask)
+            visible = builder.across_sequences(visible, segment_ids, encoder_segment_ids)
+            cross = Context(visible, None, source, cache, return_attention_scores)
 
-        outputs = [self._feed_forward(x, training)]
-        outputs += [cache.tensor for cache in caches if cache is not None]
+        x, scores = self._forward(x, own, cross, training)
+        outputs = [x, *(cache.tensor for cache in caches if cache is not None)]
         outputs += scores if return_attention_scores else []
-        return guard.apply(outputs[0]) if len(outputs) == 1 else tuple(map(guard.apply, outputs))
+        return checks.apply(x) if len(outputs) == 1 else tuple(map(checks.apply, outputs))
 
-    def decode(
+    def _decoding_contexts(
         self,
-        x: Tensor,
-        cache: DecodingCache,
-        encoder_sequence: Tensor | None = None,
-        encoder_padding_mask: Tensor | None = None,
-    ) -> Tensor:
-        """One step of `keras_pe.generation.Generator`, which supplies and manages `cache`."""
-        self._check_source(encoder_sequence, None, None)
-        x = ops.cast(x, self.compute_dtype)
-        x, _ = self._attend_to_self(
-            x, cache.pattern(self.sliding_window), cache.own(), False, False
-        )
-        if encoder_sequence is not None:
-            pattern = cache.source_pattern(padding_of(encoder_sequence, encoder_padding_mask))
-            source = ops.cast(encoder_sequence, x.dtype)
-            x, _ = self._attend_to_source(x, source, pattern, cache.source(), False, False)
-        return self._feed_forward(x, False)
-
-    def _attend_to_source(
-        self,
-        x: Tensor,
-        source: Tensor,
-        pattern: Pattern,
-        cache: Cache | None,
+        step: DecodingCache,
+        source: Tensor | None,
+        source_padding: Tensor | None,
         return_weights: bool,
-        training: bool | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        def attention(y: Tensor) -> tuple[Tensor, Tensor | None]:
-            layer = self._cross_attention_layer
-            return layer.call(y, source, pattern, None, cache, return_weights, training)
-
-        return self._residual(x, self._cross_attention_layer_norm, attention, training)
+    ) -> tuple[Context, Context | None]:
+        own_cache, source_cache = step.next_layer()
+        visible = step.self_attention_mask(self.sliding_window, self.position)
+        own = Context(visible, self.position, None, own_cache, return_weights)
+        if source is None:
+            return own, None
+        visible = step.cross_attention_mask(first_given(RUNNING.source_padding, source_padding))
+        return own, Context(visible, None, source, source_cache, return_weights)
 
     def _check_source(self, source: Tensor | None, own_cache: Any, source_cache: Any) -> None:
         crosses = self._source_width is not None
@@ -251,11 +230,11 @@ _CALL_ARGUMENTS = list(inspect.signature(TransformerDecoder.call).parameters)[1:
 
 
 def _open(
-    kind: str, tensor: Tensor | None, index: Any, layer: Attention, x: Tensor, guard: Guard
+    kind: str, tensor: Tensor | None, index: Any, layer: Attention, x: Tensor, checks: ValueChecks
 ) -> StackedCache | None:
     name = f"{kind}_attention_cache"
     if tensor is not None:
-        return StackedCache(name, tensor, index, layer, x, guard)
+        return StackedCache(name, tensor, index, layer, x, checks)
     if index is not None:
         arguments.refuse(f"{name}_update_index", index, f"None where there is no `{name}`")
     return None

@@ -3,18 +3,19 @@ from typing import Any
 import keras
 
 from keras_pe.backend import Shape, Tensor
-from keras_pe.layers.attention.mask_builder import PatternBuilder, check_masks
+from keras_pe.layers.attention.layer import Context
+from keras_pe.layers.attention.mask_builder import MaskBuilder, check_masks
 from keras_pe.layers.base import register
 from keras_pe.layers.blocks.block import TransformerBlock
+from keras_pe.layers.checks import ValueChecks
 from keras_pe.layers.masks import padding_of
-from keras_pe.layers.ranges import Guard
 
 
 @register
 class TransformerEncoder(TransformerBlock):
     """One encoder block: self-attention, then a feed-forward network.
 
-    The constructor arguments are those of `TransformerBlock`. In masks, 1 means attend.
+    The constructor arguments are `BlockOptions`. In masks, 1 means attend.
 
     Call arguments:
         inputs: `(batch, length, width)`.
@@ -23,8 +24,8 @@ class TransformerEncoder(TransformerBlock):
         attention_mask: `(batch, queries, keys)`. Applies together with the padding mask.
         training: Whether dropout is on.
         return_attention_scores: Whether to return the attention weights too.
-        positions: `(length,)` or `(batch, length)`, for the `position` scheme. By default real
-            tokens are counted from 0 in each segment.
+        positions: `(length,)`, `(batch, length)` or `(batch, length, axes)`, for the `position`
+            scheme. By default real tokens are counted from 0 in each segment.
         segment_ids: `(batch, length)`. Each run of equal ids is a sequence of its own.
         attention_bias: `(batch, heads, queries, keys)`, added to the scores. Any axis may be 1.
         mask: Filled in by Keras, as is `inputs_mask`.
@@ -46,7 +47,6 @@ class TransformerEncoder(TransformerBlock):
         self._build_self_attention(inputs_shape, "inputs", "self_attention_layer")
         self._feedforward_layer_norm = self._norm("feedforward_layer_norm")
         self._build_feedforward_denses()
-        self._restore_quantization()
 
     def call(
         self,
@@ -62,18 +62,18 @@ class TransformerEncoder(TransformerBlock):
         mask: Tensor | None = None,
         inputs_mask: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        x, guard = self._prepare("inputs", inputs, self._width), Guard()
-        builder = PatternBuilder("", x, x, guard)
-        pattern = builder.masked(
-            padding_of(inputs, padding_mask, mask, inputs_mask), attention_mask
+        x, checks = self._prepare("inputs", inputs, self._width), ValueChecks()
+        builder = MaskBuilder("", x, x, checks)
+        padding = padding_of(inputs, padding_mask, mask, inputs_mask)
+        visible = builder.from_masks(padding, attention_mask)
+        visible = builder.within_sequence(
+            visible, False, self.sliding_window, self.position, positions, segment_ids
         )
-        pattern = builder.within_sequence(
-            pattern, False, self.sliding_window, self.position, positions, segment_ids
-        )
-        pattern = builder.biased(pattern, attention_bias, self.num_heads)
-        x, scores = self._attend_to_self(x, pattern, None, return_attention_scores, training)
-        x = guard.apply(self._feed_forward(x, training))
-        return (x, guard.apply(scores)) if return_attention_scores else x
+        visible = builder.with_bias(visible, attention_bias, self.num_heads)
+        context = Context(visible, self.position, return_weights=return_attention_scores)
+        x, [scores] = self._forward(x, context, None, training)
+        x = checks.apply(x)
+        return (x, checks.apply(scores)) if return_attention_scores else x
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return inputs_shape

@@ -9,8 +9,10 @@ from keras_pe.layers.base import BaseLayer, register
 class MeanPooling(BaseLayer):
     """The mean over real tokens, summed in float32. A row of padding alone gives zeros."""
 
-    def call(self, inputs: Tensor, padding_mask: Tensor) -> Tensor:
-        x = ops.cast(inputs, backend.wide(self.compute_dtype))
+    def call(self, inputs: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+        x = ops.cast(inputs, backend.at_least_float32(self.compute_dtype))
+        if padding_mask is None:
+            return ops.cast(ops.mean(x, axis=1), self.compute_dtype)
         real = ops.expand_dims(ops.cast(padding_mask, "bool"), -1)
         total = ops.sum(ops.where(real, x, ops.cast(0, x.dtype)), axis=1)
         count = ops.maximum(ops.sum(ops.cast(real, x.dtype), axis=1), 1.0)

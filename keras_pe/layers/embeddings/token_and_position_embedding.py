@@ -5,13 +5,17 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
+from keras_pe.keras_compat.masks import is_in_graph
 from keras_pe.layers import probe
 from keras_pe.layers.base import register
-from keras_pe.layers.embeddings.token_embedding import embed_tokens
+from keras_pe.layers.composite import CompositeLayer
+from keras_pe.layers.embeddings.reversible_embedding import ReversibleEmbedding
 from keras_pe.layers.masks import MaskKeepingTensor
 from keras_pe.layers.positions.position_embedding import PositionEmbedding
-from keras_pe.layers.quantization import CompositeLayer
+from keras_pe.layers.sharing import deserialize_shared, serialize_shared
 from keras_pe.layers.sublayers import fresh_initializer
+
+_TABLES = ("token_embedding", "position_embedding")
 
 
 @register
@@ -54,6 +58,7 @@ class TokenAndPositionEmbedding(CompositeLayer):
         mask_zero: bool = False,
         **kwargs: Any,
     ) -> None:
+        shared = {name: deserialize_shared(kwargs.pop(name, None)) for name in _TABLES}
         super().__init__(**kwargs)
         self.vocabulary_size = arguments.integer("vocabulary_size", vocabulary_size)
         self.sequence_length = arguments.integer("sequence_length", sequence_length)
@@ -61,7 +66,7 @@ class TokenAndPositionEmbedding(CompositeLayer):
         self.embeddings_initializer = arguments.keras_object(
             "embeddings_initializer", embeddings_initializer, keras.initializers.get, "uniform"
         )
-        self.token_embedding = keras.layers.ReversibleEmbedding(
+        self.token_embedding = shared["token_embedding"] or ReversibleEmbedding(
             self.vocabulary_size,
             self.embedding_dim,
             tie_weights=arguments.flag("tie_weights", tie_weights),
@@ -70,22 +75,24 @@ class TokenAndPositionEmbedding(CompositeLayer):
             dtype=self.dtype_policy,
             name="token_embedding",
         )
-        self.position_embedding = PositionEmbedding(
+        self.position_embedding = shared["position_embedding"] or PositionEmbedding(
             self.sequence_length,
             fresh_initializer(self.embeddings_initializer, "position"),
             dtype=self.dtype_policy,
             name="position_embedding",
         )
+        self.token_embedding.is_held = self.position_embedding.is_held = True
 
     def build(self, input_shape: Shape) -> None:
-        self.token_embedding.build(tuple(input_shape))
-        self.position_embedding.build((*input_shape, self.embedding_dim))
-        self._restore_quantization()
+        if not self.token_embedding.built:
+            self.token_embedding.build(tuple(input_shape))
+        if not self.position_embedding.built:
+            self.position_embedding.build((*input_shape, self.embedding_dim))
 
     def call(
         self, inputs: Tensor, start_index: int | Tensor = 0, positions: Tensor | None = None
     ) -> Tensor:
-        tokens = probe.note(self, "embedding", embed_tokens(self.token_embedding, inputs))
+        tokens = probe.note(self, "embedding", self.token_embedding.apply(inputs))
         encoding = self.position_embedding.call(tokens, start_index, positions)
         probe.note(self, "position vectors", encoding)
         return probe.note(self, "plus positions", tokens + encoding)
@@ -103,8 +110,11 @@ class TokenAndPositionEmbedding(CompositeLayer):
         return MaskKeepingTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
+        # A table that a functional model also calls directly must come back as one layer.
+        tables = {name: getattr(self, name) for name in _TABLES}
         return {
             **super().get_config(),
+            **{name: serialize_shared(x) for name, x in tables.items() if is_in_graph(x)},
             "vocabulary_size": self.vocabulary_size,
             "sequence_length": self.sequence_length,
             "embedding_dim": self.embedding_dim,

@@ -6,15 +6,16 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers import probe
-from keras_pe.layers.base import BaseLayer, register
+from keras_pe.layers.base import register
+from keras_pe.layers.composite import CompositeLayer
 from keras_pe.layers.masks import MaskKeepingTensor, first_given
-from keras_pe.layers.positions.registry import EMBEDDING_NAMES, get_scheme, serialize_scheme
+from keras_pe.layers.positions.registry import EMBEDDING_NAMES, get_scheme
 from keras_pe.layers.positions.resolve import resolve_positions
-from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
+from keras_pe.layers.sharing import serialize_shared
 
 
 @register
-class AddPositions(BaseLayer):
+class AddPositions(CompositeLayer):
     """Adds an absolute position scheme to embeddings, and keeps their mask in any kind of model.
 
     Positions follow the mask, so padding on the left does not move the real tokens. In a grid,
@@ -28,7 +29,7 @@ class AddPositions(BaseLayer):
     Call arguments:
         inputs: `(batch, length, width)`, or the shape that a grid scheme takes.
         start_index: Position of the first real token, an integer or a tensor.
-        positions: `(length,)` or `(batch, length)`. Overrides all else.
+        positions: `(length,)`, `(batch, length)` or `(batch, length, axes)`. Overrides all else.
         segment_ids: `(batch, length)`. Positions restart wherever the id changes.
         mask: The padding mask. Keras fills it in, as it does `inputs_mask`.
 
@@ -87,7 +88,7 @@ class AddPositions(BaseLayer):
         if segment_ids is not None:
             arguments.shape("segment_ids", segment_ids.shape, batch=batch, length=length)
         static = isinstance(length, int) and isinstance(start_index, int)
-        if static and isinstance(self.position, SinePositionEncoding):
+        if static and self.position.max_length is None and not self.position.weights:
             # No count reaches the length, so the constant table of that length serves them all.
             table = self.position.call(ops.zeros((1, *x.shape[1:]), x.dtype), start_index)[0]
             return backend.take(table, resolve_positions(None, 0, None, mask, segment_ids), axis=0)
@@ -102,5 +103,5 @@ class AddPositions(BaseLayer):
         return MaskKeepingTensor(inputs.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"position": serialize_scheme(self.position), "scale": self.scale}
+        own = {"position": serialize_shared(self.position), "scale": self.scale}
         return {**super().get_config(), **own}

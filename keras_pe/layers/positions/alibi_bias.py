@@ -48,7 +48,7 @@ class AlibiBias(ScoreBias):
         return 2.0 ** (-self.alibi_bias_max * steps / whole)
 
     def score_bias(self, query_positions: Tensor, key_positions: Tensor, num_heads: int) -> Tensor:
-        dtype = backend.wide(self.compute_dtype)
+        dtype = backend.at_least_float32(self.compute_dtype)
         distance = ops.cast(ops.abs(offsets(query_positions, key_positions)), dtype)
         slopes = ops.convert_to_tensor(-self.slopes(num_heads).reshape(1, -1, 1, 1), dtype)
         return ops.expand_dims(distance, 1) * slopes

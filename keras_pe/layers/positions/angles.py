@@ -22,14 +22,14 @@ def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Ten
 
     NumPy positions give constants, computed once.
     """
-    dtype = backend.wide(dtype)
+    dtype = backend.at_least_float32(dtype)
     if isinstance(positions, np.ndarray):
         tables = _tables(positions.astype("float64").tobytes(), frequencies.tobytes(), dtype)
         shape = (*positions.shape, len(frequencies))
         sin, cos = (ops.convert_to_tensor(table.reshape(shape), dtype) for table in tables)
         return sin, cos
     if not backend.is_float(positions) and backend.on_cpu(positions):
-        visible = backend.known(positions)
+        visible = backend.concrete_value(positions)
         if visible is not None and visible.size <= _FEW:  # NumPy is quicker than many tiny steps.
             return sin_cos(visible, frequencies, dtype)
     if dtype == "float64":

@@ -22,7 +22,8 @@ class GridPositionEmbedding(GridScheme):
     Call arguments:
         inputs: `(batch, *grid_shape, width)` or `(batch, cells, width)`.
         start_index: Row-major number of the first cell.
-        positions: Row-major numbers of the cells. Overrides `start_index`.
+        positions: Row-major numbers of the cells, or coordinates `(batch, length, axes)`.
+            Overrides `start_index`.
 
     Returns:
         The position vectors, in the shape of `inputs`.
@@ -47,6 +48,10 @@ class GridPositionEmbedding(GridScheme):
             shape=(self.fixed_length, input_shape[-1]),
             initializer=self.initializer,
         )
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        return tuple(self.grid_shape)
 
     def encode(self, positions: Tensor, width: int) -> Tensor:
         return self._read(self.position_embeddings, positions)

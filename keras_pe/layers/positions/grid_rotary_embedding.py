@@ -9,7 +9,7 @@ from keras_pe.layers.base import register
 from keras_pe.layers.positions.angles import geometric_frequencies, sin_cos
 from keras_pe.layers.positions.grid_scheme import GridScheme
 from keras_pe.layers.positions.rotary_embedding import PAIRINGS, rotate
-from keras_pe.layers.positions.scheme import positions_along, spread
+from keras_pe.layers.positions.scheme import spread
 
 
 @register
@@ -27,7 +27,8 @@ class GridRotaryEmbedding(GridScheme):
         inputs: `(batch, *grid_shape, features)` or `(batch, cells, features)`, with or without
             an axis of heads before the features.
         start_index: Row-major number of the first cell.
-        positions: Row-major numbers of the cells. Overrides `start_index`.
+        positions: Row-major numbers of the cells, or coordinates `(batch, length, axes)`.
+            Overrides `start_index`.
 
     Returns:
         The rotated inputs.
@@ -52,28 +53,22 @@ class GridRotaryEmbedding(GridScheme):
         self.pairing = arguments.choice("pairing", pairing, PAIRINGS)
 
     def build(self, input_shape: Shape) -> None:
-        self._axes(input_shape[-1])
+        self._shares(input_shape[-1])
 
     def transform(self, queries: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._rotate(queries, positions), self._rotate(keys, positions)
 
     def _call_flat(self, inputs: Tensor, start_index: Tensor, positions: Tensor | None) -> Tensor:
         x = ops.cast(inputs, self.compute_dtype)
-        return self._rotate(x, positions_along(x, 1, start_index, positions))
+        return self._rotate(x, self.positions_along(x, 1, start_index, positions))
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        shares = [
-            sin_cos(
-                coordinates,
-                geometric_frequencies(pairs, 2 * pairs, self.max_wavelength),
-                backend.dtype_of(x),
-            )
-            for coordinates, pairs in self._axes(int(x.shape[-1]))
-        ]
-        sin, cos = (
-            spread(self._read(ops.concatenate(tables, axis=-1), positions), 1, len(x.shape))
-            for tables in zip(*shares, strict=True)
-        )
+        def along_axis(coordinate: Tensor, pairs: int) -> Tensor:
+            frequencies = geometric_frequencies(pairs, 2 * pairs, self.max_wavelength)
+            return ops.stack(sin_cos(coordinate, frequencies, backend.dtype_of(x)), axis=-2)
+
+        tables = ops.unstack(self._per_axis(along_axis, positions, int(x.shape[-1])), 2, axis=-2)
+        sin, cos = (spread(table, 1, len(x.shape)) for table in tables)
         return rotate(x, sin, cos, self.pairing)
 
     def get_config(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What the schemes over image and video grids share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
+from keras_pe.layers.checks import lookup
 from keras_pe.layers.positions.scheme import PositionScheme
-from keras_pe.layers.ranges import lookup
 
 
 class GridScheme(PositionScheme):
     """A scheme whose positions are the cells of a grid, numbered in row-major order.
 
-    Called as a layer, it takes the grid flattened to one axis or with its axes apart.
+    Called as a layer, it takes the grid flattened to one axis or with its axes apart. `positions`
+    may also be coordinates, `(batch, length, axes)`.
     """
 
     def __init__(self, grid_shape: Sequence[int], **kwargs: Any) -> None:
@@ -25,6 +27,7 @@ class GridScheme(PositionScheme):
             arguments.refuse("grid_shape", grid_shape, "a tuple of sizes, such as (14, 14)")
         self.grid_shape = tuple(arguments.integer("grid_shape", size) for size in grid_shape)
         self.fixed_length: int = math.prod(self.grid_shape)
+        self.num_axes = len(self.grid_shape)
 
     def call(
         self, inputs: Tensor, start_index: int | Tensor = 0, positions: Tensor | None = None
@@ -50,20 +53,35 @@ class GridScheme(PositionScheme):
                 f"cells they are. Received shape {tuple(shape)}."
             )
 
-    def _axes(self, features: int) -> list[tuple[np.ndarray, int]]:
-        """For each axis, the coordinate of every cell and its share of the pairs of features."""
-        axes = len(self.grid_shape)
+    def _shares(self, features: int) -> list[int]:
+        """How many pairs of features each axis gets."""
+        axes = self.num_axes
         if features is None or features % 2 or features < 2 * axes:
             raise ValueError(
                 f"A grid of {axes} axes needs an even number of features, at least {2 * axes}. "
                 f"Received: {features}"
             )
-        shares = np.array_split(range(features // 2), axes)
-        coordinates = np.indices(self.grid_shape).reshape(axes, -1)
-        return [(along, len(share)) for along, share in zip(coordinates, shares, strict=True)]
+        return [len(share) for share in np.array_split(range(features // 2), axes)]
+
+    def _per_axis(
+        self, encode: Callable[[Tensor, int], Tensor], positions: Tensor, features: int
+    ) -> Tensor:
+        """Joins `encode(coordinate, pairs)` of all axes, along the last axis."""
+        numbered = len(positions.shape) == 2
+        points = np.indices(self.grid_shape).reshape(self.num_axes, -1).T if numbered else positions
+        shares = [encode(points[..., i], pairs) for i, pairs in enumerate(self._shares(features))]
+        joined = ops.concatenate(shares, axis=-1)
+        return self._read(joined, positions) if numbered else joined
 
     def _read(self, table: Tensor, positions: Tensor) -> Tensor:
         """The rows at `positions` of a table with one row per cell."""
+        if len(positions.shape) == 3:
+            cells = 0
+            for axis, size in enumerate(self.grid_shape):
+                read = partial(ops.cast, dtype="float32")
+                along = lookup(read, positions[..., axis], size, "coordinate", "its axis's size")
+                cells = cells * size + along
+            positions = cells
         return lookup(
             lambda cells: backend.take(table, cells, axis=0),
             positions,

@@ -1,8 +1,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras import ops
-
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
@@ -22,7 +20,8 @@ class GridSinePositionEncoding(GridScheme):
     Call arguments:
         inputs: `(batch, *grid_shape, width)` or `(batch, cells, width)`.
         start_index: Row-major number of the first cell.
-        positions: Row-major numbers of the cells. Overrides `start_index`.
+        positions: Row-major numbers of the cells, or coordinates `(batch, length, axes)`.
+            Overrides `start_index`.
 
     Returns:
         The encoding, in the shape of `inputs`.
@@ -45,14 +44,14 @@ class GridSinePositionEncoding(GridScheme):
         self.layout = arguments.choice("layout", layout, LAYOUTS)
 
     def build(self, input_shape: Shape) -> None:
-        self._axes(input_shape[-1])
+        self._shares(input_shape[-1])
 
     def encode(self, positions: Tensor, width: int) -> Tensor:
-        shares = [
-            sinusoids(coordinates, 2 * pairs, self.max_wavelength, self.layout, self.compute_dtype)
-            for coordinates, pairs in self._axes(width)
-        ]
-        return self._read(ops.concatenate(shares, axis=-1), positions)
+        def along_axis(coordinate: Tensor, pairs: int) -> Tensor:
+            settings = self.max_wavelength, self.layout, self.compute_dtype
+            return sinusoids(coordinate, 2 * pairs, *settings)
+
+        return self._per_axis(along_axis, positions, width)
 
     def get_config(self) -> dict[str, Any]:
         own = {"max_wavelength": self.max_wavelength, "layout": self.layout}

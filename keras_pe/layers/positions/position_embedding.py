@@ -7,8 +7,8 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
+from keras_pe.layers.checks import lookup
 from keras_pe.layers.positions.scheme import PositionScheme, sequence_axis
-from keras_pe.layers.ranges import lookup
 
 
 @register
@@ -59,6 +59,14 @@ class PositionEmbedding(PositionScheme):
             shape=(self.sequence_length, inputs_shape[-1]),
             initializer=self.initializer,
         )
+
+    @property
+    def max_length(self) -> int:
+        return self.sequence_length
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        return (self.sequence_length,)
 
     def check_length(self, length: Any, start_index: Any, positions: Tensor | None) -> None:
         """Refuses a static length that cannot fit, whatever the tensors will hold."""

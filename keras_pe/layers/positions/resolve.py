@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
+from keras_pe.layers.checks import check_float32_positions, exact_in_32_bits
 
 
 def resolve_positions(
@@ -21,7 +23,7 @@ def resolve_positions(
     Args:
         length: Number of tokens in a row.
         start_index: Position of the first token: a number, a scalar, or one number per row.
-        positions: `(length,)` or `(batch, length)`. Overrides all else.
+        positions: `(length,)`, `(batch, length)` or `(batch, length, axes)`. Overrides all else.
         padding_mask: `(batch, length)`. Padding takes up no position: it repeats that of the
             last real token, or of the first where none came before.
         segment_ids: `(batch, length)`. The count restarts wherever the id changes.
@@ -40,7 +42,7 @@ def resolve_positions(
     if padding_mask is None and segment_ids is None:
         if isinstance(length, int) and isinstance(start, int | float):
             return np.arange(length, dtype="int32")[None] + start
-        counted = ops.expand_dims(backend.indices(length), 0)
+        counted = ops.expand_dims(backend.arange(length), 0)
     else:
         counted = _count(padding_mask, segment_ids)
     return counted if isinstance(start, int) and start == 0 else ops.add(counted, start)
@@ -52,7 +54,7 @@ def segment_runs(segment_ids: Tensor) -> Tensor:
 
 
 def _starts_run(segment_ids: Tensor) -> Tensor:
-    slots = backend.indices(ops.shape(segment_ids)[1])
+    slots = backend.arange(ops.shape(segment_ids)[1])
     return ops.not_equal(segment_ids, backend.take(segment_ids, ops.maximum(slots - 1, 0), axis=1))
 
 
@@ -83,11 +85,15 @@ def _explicit(positions: Tensor, length: Any) -> Tensor:
     positions = _exact("positions", positions)
     if len(positions.shape) == 1:
         positions = ops.expand_dims(positions, 0)
-    arguments.shape("positions", positions.shape, batch=None, length=length)
+    axes = {"axes": None} if len(positions.shape) == 3 else {}
+    arguments.shape("positions", positions.shape, batch=None, length=length, **axes)
     return positions
 
 
 def _exact(name: str, values: Tensor) -> Tensor:
+    """`values` as int32 or floats. Those that were rounded on the way here are refused."""
+    if not ops.is_tensor(values) and not any(map(ops.is_tensor, keras.tree.flatten(values))):
+        values = exact_in_32_bits(name, np.asarray(values))
     values = ops.convert_to_tensor(values)
     dtype = backend.dtype_of(values)
     if dtype in ("float16", "bfloat16", "bool"):
@@ -96,4 +102,10 @@ def _exact(name: str, values: Tensor) -> Tensor:
             "large positions apart. Under mixed precision Keras casts the float arguments of "
             "your own layers, so pass integers."
         )
-    return values if backend.is_float(values) else ops.cast(values, "int32")
+    if dtype == "float32":
+        return check_float32_positions(name, values)
+    if dtype == "float64":
+        return values
+    if dtype != "int32" and (visible := backend.concrete_value(values)) is not None:
+        exact_in_32_bits(name, visible)
+    return ops.cast(values, "int32")

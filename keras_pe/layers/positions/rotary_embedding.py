@@ -8,7 +8,7 @@ from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
 from keras_pe.layers.positions.angles import sin_cos
 from keras_pe.layers.positions.rotary_scaling import RotaryScaling
-from keras_pe.layers.positions.scheme import PositionScheme, positions_along, sequence_axis, spread
+from keras_pe.layers.positions.scheme import PositionScheme, sequence_axis, spread
 
 PAIRINGS = ("half", "adjacent")
 _SCALING_ARGUMENTS = frozenset(field.name for field in fields(RotaryScaling))
@@ -120,6 +120,7 @@ class RotaryEmbedding(PositionScheme):
         for name in changes:
             arguments.choice("scaling argument", name, sorted(_SCALING_ARGUMENTS))
         self._scaling = replace(self._scaling, **changes)
+        self.revision += 1
 
     def build(self, input_shape: Shape) -> None:
         _, features = self._axes(input_shape)
@@ -141,7 +142,7 @@ class RotaryEmbedding(PositionScheme):
     ) -> Tensor:
         axis, features = self._axes(inputs.shape)
         x = ops.moveaxis(ops.cast(inputs, self.compute_dtype), features, -1)
-        tables = self._tables(positions_along(x, axis, start_index, positions), x)
+        tables = self._tables(self.positions_along(x, axis, start_index, positions), x)
         sin, cos = (spread(table, axis, len(x.shape)) for table in tables)
         return ops.moveaxis(rotate(x, sin, cos, self.pairing), -1, features)
 

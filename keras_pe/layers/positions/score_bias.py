@@ -25,7 +25,7 @@ class ScoreBias(PositionScheme):
         self, attention_scores: Tensor, positions: Tensor | None = None
     ) -> Tensor:
         keys = ops.convert_to_tensor(
-            resolve_positions(ops.shape(attention_scores)[3], 0, positions)
+            self.coordinates(resolve_positions(ops.shape(attention_scores)[3], 0, positions))
         )
         count, total = self._query_count(attention_scores), backend.size(attention_scores, 3)
         if isinstance(count, int) and isinstance(total, int) and count > total:
@@ -33,8 +33,8 @@ class ScoreBias(PositionScheme):
                 "The queries are taken to be the last keys, so there cannot be more of them. "
                 f"Received `attention_scores` of shape {tuple(attention_scores.shape)}."
             )
-        queries = backend.take(keys, backend.indices(count) + (total - count), axis=1)
-        dtype = backend.wide(self.compute_dtype)
+        queries = backend.take(keys, backend.arange(count) + (total - count), axis=1)
+        dtype = backend.at_least_float32(self.compute_dtype)
         bias = ops.cast(self.score_bias(queries, keys, attention_scores.shape[1]), dtype)
         return ops.cast(ops.cast(attention_scores, dtype) + bias, self.compute_dtype)
 

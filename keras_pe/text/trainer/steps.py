@@ -90,20 +90,8 @@ class _MirroredSteps(Steps):
         return model.get_metrics_result()["loss"]
 
 
-class _TorchProcessSteps(Steps):
-    """Weights each process's rows by their real tokens, where torch would average equally."""
-
-    def _run(self, batch: Batch, training: bool) -> Tensor:
-        model, devices = self._model, self._devices
-        share = np.count_nonzero(batch.labels) * devices.processes / batch.tokens
-        run = model.train_on_batch if training else model.test_on_batch
-        run(batch.inputs, batch.labels, np.full(batch.labels.shape, share, "float32"))
-        return devices.gather(backend.to_numpy(model.metrics[0].result())).mean()
-
-
 def steps_for(model: keras.Model, devices: Devices) -> Steps:
     if backend.NAME == "jax":
         return _JaxSteps(model, devices)
-    if devices.count == 1:
-        return Steps(model, devices)
-    return (_TorchProcessSteps if backend.NAME == "torch" else _MirroredSteps)(model, devices)
+    is_mirrored = backend.NAME == "tensorflow" and devices.count > 1
+    return (_MirroredSteps if is_mirrored else Steps)(model, devices)

@@ -1,4 +1,4 @@
-"""Changing a trained model: LoRA, rotary scaling and longer position tables."""
+"""Fitting a trained model to another length: rotary scaling and resized position tables."""
 
 from functools import partial
 from typing import Any
@@ -8,58 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_pe import arguments
-from keras_pe.layers.attention.layer import Attention
-from keras_pe.layers.positions.grid_position_embedding import GridPositionEmbedding
-from keras_pe.layers.positions.position_embedding import PositionEmbedding
-from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
-from keras_pe.layers.sublayers import walk
-
-PROJECTIONS = ("query", "key", "value", "output")
-
-
-def enable_lora(
-    model: keras.layers.Layer,
-    rank: int,
-    lora_alpha: float | None = None,
-    targets: tuple[str, ...] = ("query", "value"),
-) -> None:
-    """Freezes `model` and adds trainable low-rank updates to the attention of its blocks.
-
-    Compile the model afterwards. To go on training another layer, such as a new head, set its
-    `trainable` to True. Saving merges the updates into the kernels.
-
-    Args:
-        model: Any built model or layer that holds keras_pe blocks.
-        rank: Rank of the updates.
-        lora_alpha: The updates are scaled by `lora_alpha / rank`. Default: `rank`.
-        targets: Some of `"query"`, `"key"`, `"value"` and `"output"`.
-
-    Example:
-
-    >>> model = pe.models.CausalLM(100, 1, num_heads=2, hidden_dim=16, intermediate_dim=32)
-    >>> pe.layers.enable_lora(model, rank=2)
-    >>> len(model.trainable_weights)
-    4
-    """
-    rank = arguments.integer("rank", rank)
-    if lora_alpha is not None:
-        arguments.positive("lora_alpha", lora_alpha)
-    if isinstance(targets, str) or not targets:
-        arguments.refuse("targets", targets, f"a tuple of some of {PROJECTIONS}")
-    names = [arguments.choice("targets", target, PROJECTIONS) for target in dict.fromkeys(targets)]
-    denses = [
-        getattr(attention, f"{name}_dense")
-        for attention in _find(model, Attention, "built TransformerEncoder or TransformerDecoder")
-        for name in names
-    ]
-    if any(dense.lora_enabled for dense in denses):
-        raise ValueError("LoRA is already enabled on this model.")
-    # Variables are frozen one by one: a layer that is not trainable would hide its updates too.
-    for variable in model.weights:
-        variable.trainable = False
-    for dense in denses:
-        dense.enable_lora(rank, lora_alpha=lora_alpha)
-    _forget_compiled(model)
+from keras_pe.layers.sublayers import forget_compiled, layers_in
 
 
 def set_rotary_scaling(model: keras.layers.Layer, **scaling: Any) -> None:
@@ -76,9 +25,12 @@ def set_rotary_scaling(model: keras.layers.Layer, **scaling: Any) -> None:
     ...     model, rope_type="yarn", scaling_factor=4, original_max_position_embeddings=64
     ... )
     """
-    for rotary in _find(model, RotaryEmbedding, "RotaryEmbedding"):
+    rotaries = [layer for layer in layers_in(model) if hasattr(layer, "rescale")]
+    if not rotaries:
+        raise ValueError(f"`model` ({model.name}) holds no RotaryEmbedding.")
+    for rotary in rotaries:
         rotary.rescale(**scaling)
-    _forget_compiled(model)
+    forget_compiled(model)
 
 
 def transfer_weights(
@@ -123,12 +75,8 @@ def transfer_weights(
 
 
 def _table_shapes(model: keras.layers.Layer) -> dict[int, tuple[int, ...]]:
-    return {
-        id(layer.position_embeddings): getattr(layer, "grid_shape", None)
-        or (layer.sequence_length,)
-        for layer in walk(model).values()
-        if isinstance(layer, PositionEmbedding | GridPositionEmbedding) and layer.built
-    }
+    tables = [layer for layer in layers_in(model) if hasattr(layer, "table_shape") and layer.built]
+    return {id(layer.position_embeddings): layer.table_shape for layer in tables}
 
 
 def _resized(table: np.ndarray, fresh: np.ndarray, method: str) -> np.ndarray:
@@ -142,16 +90,3 @@ def _resized(table: np.ndarray, fresh: np.ndarray, method: str) -> np.ndarray:
         places, known = np.linspace(0, old - 1, new), np.arange(old)
         table = np.apply_along_axis(partial(np.interp, places, known), axis, table.astype(float))
     return table
-
-
-def _find(model: keras.layers.Layer, kind: type, description: str) -> list[Any]:
-    found = [layer for layer in walk(model).values() if isinstance(layer, kind)]
-    if not found:
-        raise ValueError(f"`model` ({model.name}) holds no {description}.")
-    return found
-
-
-def _forget_compiled(model: keras.layers.Layer) -> None:
-    for layer in walk(model).values():
-        if isinstance(layer, keras.Model):
-            layer.train_function = layer.test_function = layer.predict_function = None

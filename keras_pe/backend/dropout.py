@@ -1,0 +1,32 @@
+"""The random bits of dropout."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pe.backend.overrides import overridable
+from keras_pe.backend.tensors import Shape, Tensor
+
+
+@overridable
+def random_words(shapes: Sequence[Shape], generator: keras.random.SeedGenerator) -> list[Tensor]:
+    """A tensor of odd random 32-bit integers for each shape, from one step of `generator`."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    words = keras.random.randint((int(ends[-1]),), -(2**31), 2**31 - 1, "int32", generator) | 1
+    parts = ops.split(words, ends[:-1].tolist())
+    return [ops.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@overridable
+def dropout_factors(rows: Tensor, columns: Tensor, rate: float, dtype: Any) -> Tensor:
+    """0 for a share `rate` of the pairs of `random_words`, else `1 / (1 - rate)`.
+
+    The high bits of a product of two odd words, which wraps around, are as good as a new draw.
+    """
+    lowest = 0 if "uint" in str(rows.dtype) else -(2**31)
+    threshold = np.array(lowest + int(rate * 2**32), keras.backend.standardize_dtype(rows.dtype))
+    return ops.cast(rows * columns >= threshold, dtype) * (1 / (1 - rate))

@@ -1,0 +1,282 @@
+"""torch's overrides. The portable function of the same name says what each does.
+
+Most of the short ones skip the argument checks of `keras.ops`, which outlast a small product.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
+import numpy as np
+import torch
+import torch.utils.checkpoint
+from keras import ops
+
+from keras_pe.backend import torch_autograd as autograd
+from keras_pe.backend.distribution import process_index
+from keras_pe.backend.overrides import PORTABLE
+from keras_pe.backend.tensors import Shape, Tensor, is_static
+
+
+def is_traced(x: Tensor) -> bool:
+    if autograd.is_tracing() or x.is_meta:
+        return True
+    return torch._C._are_functorch_transforms_active()
+
+
+def to_numpy(x: Tensor) -> np.ndarray:
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
+def local_parts(x: Any) -> list[Tensor]:
+    return [x.to_local() if hasattr(x, "to_local") else x]
+
+
+def is_ragged(x: Any) -> bool:
+    return x.is_nested if isinstance(x, torch.Tensor) else PORTABLE["is_ragged"](x)
+
+
+def on_cpu(x: Tensor) -> bool:
+    return x.is_cpu
+
+
+def is_inferring_shapes() -> bool:
+    return ops.convert_to_tensor(0).is_meta
+
+
+class _Call(threading.local):
+    results: dict[Any, Any] | None = None
+
+
+_CALL = _Call()
+
+
+def compile_function(
+    function: Callable[..., Any], variables: Sequence[Any]
+) -> Callable[[], Callable[..., Any]]:
+    def eager(*arguments: Any) -> Any:
+        outer, _CALL.results = _CALL.results, {}
+        try:
+            with torch.no_grad():
+                return function(*arguments)
+        finally:
+            _CALL.results = outer
+
+    return lambda: eager
+
+
+def once_per_call(read: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(read)
+    def remembering(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or (results := _CALL.results) is None:
+            return read(*arguments)
+        key = (read, *arguments)
+        if key not in results:
+            results[key] = read(*arguments)
+        return results[key]
+
+    return remembering
+
+
+def gains_from_threads() -> bool:
+    return False
+
+
+def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], state: Any) -> Any:
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def update_slots(cache: Tensor, start: int, update: Tensor) -> Tensor:
+    # A cache that is too short grows. Its slots after the update then hold anything.
+    count, sizes = update.shape[2], list(cache.shape)
+    if start + count > sizes[2]:
+        sizes[2] = start + count + max(start + count, 15 * count)
+        old, cache = cache, cache.new_empty(sizes)
+        cache.narrow(2, 0, old.shape[2]).copy_(old)
+    cache.narrow(2, start, count).copy_(update)
+    return cache
+
+
+def shape(x: Tensor) -> Shape:
+    return x.shape
+
+
+def cast(x: Tensor | keras.Variable, dtype: Any) -> Tensor:
+    x = x.value if isinstance(x, keras.Variable) else x
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def reshape(x: Tensor, sizes: Shape) -> Tensor:
+    return x.reshape(sizes)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    # Keras's version does not export.
+    x, indices = (v if torch.is_tensor(v) else ops.convert_to_tensor(v) for v in (x, indices))
+    axis %= x.dim()
+    sizes = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return x.index_select(axis, indices.reshape(-1)).reshape(sizes)
+
+
+def where(condition: Tensor, x: Tensor | float, y: Tensor | float) -> Tensor:
+    return torch.where(condition, x, y)
+
+
+def zero_unless(condition: Tensor, x: Tensor) -> Tensor:
+    if autograd.is_plain_on_cpu(x, condition):
+        # On a CPU `where` is not vectorized, and takes longer than these checks.
+        if condition.all():
+            return x
+        if x.detach().sum().isfinite():
+            return x * condition.to(x.dtype)
+    return torch.where(condition, x, 0)
+
+
+def masked_fill(scores: Tensor, visible: Tensor, lowest: float, finite: bool) -> Tensor:
+    if not finite:
+        return PORTABLE["masked_fill"](scores, visible, lowest, finite)
+    # `lowest` is so negative that adding a finite score leaves it unchanged. Adding is
+    # vectorized, and its gradient costs nothing.
+    return scores + torch.where(visible, 0.0, lowest)
+
+
+def swap_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2)
+
+
+def running_max(x: Tensor) -> Tensor:
+    exports = torch.jit.is_tracing() or not is_static(x.shape[1])  # ONNX has no `cummax`.
+    return PORTABLE["running_max"](x) if exports else x.cummax(1).values
+
+
+def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    flat = x.reshape(-1, kernel.shape[0])
+    y = autograd.large_empty((flat.shape[0], kernel.shape[1]), flat, kernel, bias)
+    if y is None:
+        y = flat @ kernel if bias is None else torch.addmm(bias, flat, kernel)
+    else:
+        y = y.addmm_(flat, kernel, beta=0) if bias is None else y.copy_(bias).addmm_(flat, kernel)
+    return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return x.relu_() if activation is keras.activations.relu else activation(x)
+
+
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    right = cast(right, left.dtype)
+    return left @ right.transpose(2, 3) if left.dim() == 4 else linear(left, right.T)
+
+
+def layer_norm(x: Tensor, layer: keras.layers.LayerNormalization) -> Tensor:
+    # Keras's version reads the width from `x`, which ONNX export cannot follow.
+    dtype, *arguments = _norm_arguments(layer, x.dtype)
+    return cast(torch.layer_norm(cast(x, dtype), *arguments), x.dtype)
+
+
+@once_per_call
+def _norm_arguments(layer: keras.layers.LayerNormalization, dtype: Any) -> tuple[Any, ...]:
+    dtype = torch.promote_types(dtype, torch.float32)
+    scale, shift = (v if v is None else cast(v, dtype) for v in (layer.gamma, layer.beta))
+    return dtype, layer.gamma.shape, scale, shift, layer.epsilon
+
+
+def softmax(x: Tensor) -> Tensor:
+    return torch.softmax(x, -1)
+
+
+def has_fused_attention(dtype: str) -> bool:
+    # The fused kernel has no forward-mode derivative, and does not export to ONNX.
+    return not (torch.jit.is_tracing() or autograd.is_transformed())
+
+
+def fused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, causal: bool
+) -> Tensor:
+    grouped = queries.shape[1] != keys.shape[1]
+    return torch.nn.functional.scaled_dot_product_attention(
+        queries, keys, values, attn_mask=visible, is_causal=causal, enable_gqa=grouped
+    )
+
+
+def logsumexp(x: Tensor) -> Tensor:
+    parts = [torch.logsumexp(part, -1) for [part] in autograd.chunks(x.reshape(-1, x.shape[-1]))]
+    return torch.cat(parts).reshape(x.shape[:-1])
+
+
+def max_or_nan(x: Tensor) -> Tensor:
+    return x.amax(-1)
+
+
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, places = x.max(-1, keepdim=True) if k == 1 else x.topk(k)
+    return values, places.int()
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    if autograd.is_transformed():
+        return PORTABLE["cross_entropy"](logits, labels, smoothing)
+    rows = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1, 1).long()
+    return autograd.CrossEntropy.apply(*rows, smoothing).reshape(labels.shape)
+
+
+#: For each seed generator, its state at its latest draws, by their tickets.
+_DRAWS: WeakKeyDictionary[Any, dict[int, Tensor]] = WeakKeyDictionary()
+_DRAWS_KEPT = 1024
+
+
+def random_words(shapes: Sequence[Shape], generator: keras.random.SeedGenerator) -> list[Tensor]:
+    draw = partial(PORTABLE["random_words"], shapes, generator)
+    if autograd.is_tracing() or autograd.is_transformed() or is_inferring_shapes():
+        return draw()
+    # A checkpoint rewinds torch's global generator for its second run, but not Keras's. So each
+    # draw takes a ticket from torch's, by which the second run finds the state of the first.
+    draws, ticket = _DRAWS.setdefault(generator, {}), int(torch.randint(2**62, (), device="cpu"))
+    if ticket in draws and torch._C._current_graph_task_id() != -1:  # In a backward pass.
+        with keras.StatelessScope([(generator.state, draws[ticket])]):
+            words = draw()
+    else:
+        draws[ticket] = generator.state.value.clone()
+        if len(draws) > _DRAWS_KEPT:
+            del draws[next(iter(draws))]
+        words = draw()
+    # Processes share their seeds, so each shifts its words by an even amount of its own.
+    shift = process_index() * 0x3C6EF362 % 2**31
+    return [part + shift for part in words] if shift else words
+
+
+def dropout_factors(rows: Tensor, columns: Tensor, rate: float, dtype: Any) -> Tensor:
+    if dtype != torch.float32 or not autograd.is_plain_on_cpu(rows):
+        return (rows * columns >= int(rate * 2**32) - 2**31).to(dtype) * (1 / (1 - rate))
+    # In place throughout. The integer 1 times the bits of a float is that float.
+    kept = (rows * columns).ge_(int(rate * 2**32) - 2**31)
+    return kept.mul_(int(np.float32(1 / (1 - rate)).view("int32"))).view(dtype)
+
+
+def needs_gradient(x: Tensor) -> bool:
+    return x.requires_grad
+
+
+def checkpoint(function: Callable[..., tuple[Any, Any]], *floats: Tensor) -> tuple[Any, Any]:
+    if autograd.is_transformed():
+        return function(*floats)
+    return torch.utils.checkpoint.checkpoint(function, *floats, use_reentrant=False)
+
+
+def map_rows(
+    apply: Callable[..., Tensor], rows: Tensor, common: list[Tensor], calls_layer: bool
+) -> Tensor:
+    if autograd.is_plain_on_cpu(rows, *common):
+        # A torch module in the layer reads its own parameters, where only a checkpoint sees them.
+        detached = (0, rows[0].detach(), [x.detach() for x in common])
+        if not (calls_layer and torch.is_grad_enabled() and apply(*detached).requires_grad):
+            return autograd.MapRows.apply(apply, rows, *common)
+    if torch.is_grad_enabled() and not autograd.is_transformed():
+        options = {"use_reentrant": False, "preserve_rng_state": False}
+        apply = partial(torch.utils.checkpoint.checkpoint, apply, **options)
+    return PORTABLE["map_rows"](apply, rows, common, calls_layer)

@@ -1,0 +1,152 @@
+"""Which rows are decoded together, how far they are padded, and on which thread.
+
+A compiled loop needs few distinct shapes, and runs until its last row ends. An eager loop sets
+finished rows aside, and takes waiting rows in their place.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pe import backend
+from keras_pe.generation.loop import Loop, Request
+from keras_pe.generation.options import Settings
+from keras_pe.generation.prompts import ArraySources, Rows, pad_rows
+from keras_pe.generation.running import RunningBatch
+
+#: The most rows and the most sequences (rows times beams) in a batch. They bound memory.
+MAX_ROWS, MAX_SEQUENCES = 256, 1024
+#: So many sequences keep a CPU core busy, so larger batches are split between two threads.
+_SEQUENCES_PER_THREAD, _THREADS = 64, 2
+_SHORTEST = 16
+#: The share of finished rows that pays for copying the caches of the others.
+_WORTH_DROPPING = 0.2
+
+#: The indices of some rows, and their tokens, their scores and whether they met a NaN.
+Result = tuple[np.ndarray, list[np.ndarray]]
+
+
+@dataclass
+class Scheduler:
+    """The work of one call of `generate`. Each prompt is decoded `copies` times."""
+
+    prompts: Rows
+    sources: Rows | ArraySources | None
+    limits: np.ndarray
+    seeds: list[list[int]] | None  #: For each copy of each prompt.
+    settings: Settings
+    pad: int
+    beams: int
+    copies: int = 1
+
+    def batches(self, threads: bool = False) -> list[tuple[np.ndarray, int]]:
+        """The indices of each batch, longest first, and how many rows it is filled up to."""
+        most = _SEQUENCES_PER_THREAD if threads else MAX_SEQUENCES
+        size = min(max(most // power_of_two(self.beams), 1), MAX_ROWS)
+        order = sorted(range(len(self.prompts) * self.copies), key=self._size, reverse=True)
+        batches = []
+        for _, members in groupby(order, lambda index: self._size(index)[0]):
+            group = np.fromiter(members, int)
+            for first in range(0, len(group), size):
+                part = group[first : first + size]
+                # Filling up the last batch is quicker than compiling for its size.
+                rows = min(_rounded(len(group)), size) if backend.COMPILES else len(part)
+                batches.append((part, rows))
+        return batches
+
+    def _size(self, index: int) -> tuple[Any, ...]:
+        """A shape that all rows of a batch must share, then the lengths to sort by."""
+        row, sources = index // self.copies, self.sources
+        shape = sources.shape(row) if isinstance(sources, ArraySources) else ()
+        source_length = len(sources[row]) if isinstance(sources, Rows) else 0
+        return shape, source_length, len(self.prompts[row]), self.limits[row]
+
+    def request(self, indices: np.ndarray, count: int) -> Request:
+        rows = np.resize(indices, count) // self.copies
+        # The rows that fill the batch up have a limit of 0, which makes them done at once.
+        limits = np.where(np.arange(count) < len(indices), self.limits[rows], np.int32(0))
+        uniforms = np.zeros((count, _rounded(int(limits.max()), _SHORTEST)), "float32")
+        for draws, index in zip(uniforms, indices if self.seeds else (), strict=False):
+            draws[:] = np.random.default_rng((self.seeds or [])[index]).random(len(draws))
+        source: tuple[Any, ...] = ()
+        if isinstance(self.sources, ArraySources):
+            source = self.sources.batch(rows)
+        elif self.sources is not None:
+            source = _padded(self.sources, rows, _SHORTEST, self.pad, left=False)
+        shortest = 1 if source else _SHORTEST
+        prompt, positions = _padded(self.prompts, rows, shortest, self.pad, left=True), None
+        if self.prompts.positions is not None:
+            positions, _ = _padded(self.prompts.positions, rows, shortest, 0, left=True)
+        request = Request(*prompt, positions, source, limits, uniforms, self.settings)
+        return keras.tree.map_structure(_to_tensor, request)
+
+    def run_compiled(self, run: Callable[[Request], Any]) -> Iterator[Result]:
+        def decode(batch: tuple[np.ndarray, int]) -> Result:
+            outputs = run(self.request(*batch))
+            return batch[0], [backend.to_numpy(x)[: len(batch[0])] for x in outputs]
+
+        threads = backend.gains_from_threads()
+        batches = self.batches(threads)
+        if len(batches) < 2 or not threads:
+            yield from map(decode, batches)
+            return
+        # Keras keeps its dtype policy per thread.
+        inherit = partial(keras.config.set_dtype_policy, keras.config.dtype_policy())
+        pool = ThreadPoolExecutor(_THREADS, initializer=inherit)
+        try:
+            yield from pool.map(decode, batches)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def run_eagerly(self, loop: Loop) -> list[Result]:
+        waiting, results = deque(self.batches()), []
+        running: RunningBatch | None = None
+        while waiting or running:
+            if running is None:
+                running = self._start(loop, waiting)
+            elif waiting and self._may_join(running, *waiting[0]):
+                running.add_rows(self._start(loop, waiting))
+            done = running.advance_until(_WORTH_DROPPING)
+            results.append(running.results(np.flatnonzero(done)))
+            running = None if done.all() else running.keep_rows(np.flatnonzero(~done))
+        return results
+
+    def _may_join(self, running: RunningBatch, indices: np.ndarray, count: int) -> bool:
+        """The first row is the longest, so it has the shapes of its whole batch."""
+        return 2 * len(running) <= count and running.takes(self.request(indices[:1], 1))
+
+    def _start(self, loop: Loop, waiting: deque[tuple[np.ndarray, int]]) -> RunningBatch:
+        indices, count = waiting.popleft()
+        return RunningBatch(loop, indices, self.request(indices, count))
+
+
+def power_of_two(size: int, minimum: int = 1) -> int:
+    return max(minimum, 1 << (int(size) - 1).bit_length())
+
+
+def _rounded(size: int, minimum: int = 1) -> int:
+    """The next power of two, on backends that compile a graph for each shape."""
+    return power_of_two(size, minimum) if backend.COMPILES else max(size, 1)
+
+
+def _padded(
+    sequences: list[np.ndarray], rows: np.ndarray, shortest: int, filler: int, left: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    chosen = [sequences[row] for row in rows]
+    dtype = "float32" if any(row.dtype.kind == "f" for row in chosen) else "int32"
+    return pad_rows(chosen, _rounded(max(map(len, chosen)), shortest), filler, dtype, left)
+
+
+def _to_tensor(x: Any) -> Any:
+    if x is None:
+        return None
+    # As in `fit`, float64 data is read as Keras's default float type.
+    return ops.convert_to_tensor(x, keras.config.floatx() if x.dtype == "float64" else None)

@@ -1,0 +1,134 @@
+"""Checks on values: a `ValueError` where the value is known, NaN inside a compiled graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pe import backend
+from keras_pe.backend import Tensor
+
+#: From here on float32 cannot tell neighbouring whole numbers apart.
+FLOAT32_WHOLE_LIMIT = 2**24
+_ROUNDING_TOLERANCE = 2**-10
+SUBTRACT_ORIGIN = "Subtract an origin first, such as each row's first timestamp."
+
+
+def check_dense(value: Any) -> None:
+    if backend.is_ragged(value):
+        raise ValueError(
+            "Ragged tensors are not supported. Pad the sequences to one length first, with "
+            "`ragged.to_tensor()` or `keras.utils.pad_sequences(rows, padding='post')`, and mask "
+            "the padding with `mask_zero=True` or `padding_mask`."
+        )
+
+
+def exact_in_32_bits(name: str, values: Any) -> Any:
+    """NumPy `values` in a dtype that loses nothing when Keras narrows it to 32 bits."""
+    if values.dtype.itemsize < 8 and values.dtype != "uint32":
+        return values
+    if backend.NAME == "torch" and backend.is_traced(ops.zeros(())):
+        return values  # `torch.compile` traces NumPy arrays too.
+    with np.errstate(invalid="ignore", over="ignore"):
+        if values.dtype.kind == "f":
+            error = np.abs(values.astype("float32") - values)
+            if ((error <= _ROUNDING_TOLERANCE) & (np.abs(values) < FLOAT32_WHOLE_LIMIT)).all():
+                return values
+        whole = values.astype("int32")
+    if (whole == values).all():
+        return whole
+    raise ValueError(
+        f"`{name}` holds {np.asarray(values)[whole != values].max()}, which 32 bits cannot hold "
+        "exactly." + (f" {SUBTRACT_ORIGIN}" if "positions" in name else "")
+    )
+
+
+def check_float32_positions(name: str, values: Tensor) -> Tensor:
+    """Refuses positions so large that float32 has merged their neighbours with them."""
+    too_large = abs(values) >= FLOAT32_WHOLE_LIMIT
+    visible = backend.concrete_value(too_large)
+    if visible is None:
+        return nan_where(values, too_large)
+    if visible.any() and not backend.is_inferring_shapes():
+        raise ValueError(
+            f"`{name}` reaches {float(ops.max(ops.abs(values))):g}, but float32 tells whole "
+            f"numbers apart only below {FLOAT32_WHOLE_LIMIT:,}. {SUBTRACT_ORIGIN}"
+        )
+    return values
+
+
+def refuse_float64_input(name: str, value: keras.KerasTensor) -> None:
+    if value.dtype == "float64" and keras.config.floatx() != "float64":
+        raise ValueError(
+            f"`{name}` must be int32 or float32 in a model. Received float64, which `fit` and "
+            f"`predict` would round to float32 before any layer sees it. {SUBTRACT_ORIGIN}"
+        )
+
+
+def nan_where(x: Tensor, failed: Tensor | None) -> Tensor:
+    """`x` with NaN where `failed`, whose axes are the leading axes of `x`."""
+    if failed is None:
+        return x
+    for _ in range(len(x.shape) - len(failed.shape)):
+        failed = ops.expand_dims(failed, -1)
+    return ops.where(failed, ops.cast(np.nan, x.dtype), x)
+
+
+class ValueChecks:
+    """Collects the checks of one call, and gives NaN for the rows that could not raise."""
+
+    def __init__(self) -> None:
+        self._failed: Tensor | None = None
+
+    def require(self, holds: bool | Tensor, message: Callable[[], str]) -> None:
+        """`holds` is a Python bool, a scalar, or a tensor whose first axis is the batch."""
+        value = backend.concrete_value(holds)
+        if value is None:
+            failed = ops.logical_not(holds)
+            if len(failed.shape) > 1:
+                failed = ops.any(failed, axis=tuple(range(1, len(failed.shape))))
+            self._failed = failed if self._failed is None else self._failed | failed
+        elif not value.all() and not backend.is_inferring_shapes():
+            raise ValueError(message())
+
+    def apply(self, x: Tensor) -> Tensor:
+        return nan_where(x, self._failed)
+
+
+def check_indices(values: np.ndarray, limit: int, what: str, limit_name: str) -> None:
+    wrong = values[~((values >= 0) & (values < limit) & (values == np.floor(values)))]
+    if wrong.size and not backend.is_inferring_shapes():
+        raise ValueError(
+            f"A {what} must be a whole number from 0 to {limit - 1}, since {limit_name} is "
+            f"{limit}. Received: {wrong.max() if wrong.max() >= limit else wrong.min()}"
+        )
+
+
+def lookup(
+    read: Callable[[Tensor], Tensor], indices: Tensor, limit: int, what: str, limit_name: str
+) -> Tensor:
+    """`read(indices)` for a table of `limit` rows, which never wraps or clamps an index."""
+    value = backend.concrete_value(indices)
+    if value is not None:
+        check_indices(value, limit, what, limit_name)
+        return read(ops.cast(indices, "int32"))
+    safe = ops.clip(ops.cast(indices, "int32"), 0, limit - 1)
+    return nan_where(read(safe), ops.not_equal(ops.cast(safe, indices.dtype), indices))
+
+
+def boolean_mask(name: str, mask: Tensor, checks: ValueChecks) -> Tensor:
+    """`mask` as booleans. An additive mask would come out inverted, so it is refused."""
+    mask = mask if isinstance(mask, np.ndarray) else ops.convert_to_tensor(mask)
+    if backend.dtype_of(mask) == "bool":
+        return mask
+    checks.require(
+        (mask == 0) | (mask >= 1),
+        lambda: (
+            f"`{name}` must hold 1 or True to attend, and 0 or False to hide: 1 means attend. "
+            f"Received values from {float(ops.min(mask)):g} to {float(ops.max(mask)):g}. Turn an "
+            "additive mask into `mask == 0`, or pass it as `attention_bias`."
+        ),
+    )
+    return mask != 0

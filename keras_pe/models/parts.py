@@ -1,0 +1,47 @@
+"""The embeddings and heads of the reference models: the default ones, and checks on others."""
+
+from typing import Any
+
+import keras
+
+from keras_pe import arguments
+from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
+from keras_pe.layers.positions.scheme import PositionScheme
+from keras_pe.layers.sharing import deserialize_shared
+from keras_pe.layers.sublayers import layers_in
+from keras_pe.models.architecture import Architecture
+
+
+def token_table(architecture: Architecture, dtype: Any) -> TokenEmbedding:
+    size = arguments.integer("vocabulary_size", architecture.vocabulary_size)
+    width, tied = architecture.hidden_dim, architecture.tie_output
+    return TokenEmbedding(size, width, tied, dtype=dtype, name="token_embedding")
+
+
+def own_embedding(name: str, given: Any, decodes: bool = False) -> keras.Layer | None:
+    """The caller's embedding: a layer for token ids, or a Keras model for any input."""
+    layer = deserialize_shared(given)
+    if layer is None:
+        return None
+    if not isinstance(layer, keras.Layer):
+        arguments.refuse(name, given, "a Keras model or layer")
+    if isinstance(layer, keras.Model) and not decodes and not getattr(layer, "inputs", None):
+        allowed = "a functional model, or a Sequential one that begins with `keras.Input`"
+        arguments.refuse(name, given, allowed)
+    if decodes and any(isinstance(inner, PositionScheme) for inner in layers_in(layer)):
+        allowed = "free of positions, since it is given one token at a time: use `position`"
+        arguments.refuse(name, given, allowed)
+    return layer
+
+
+def own_head(given: Any) -> keras.Layer | None:
+    head = deserialize_shared(given)
+    if head is None:
+        return None
+    if not isinstance(head, keras.Layer):
+        arguments.refuse("head", given, "a Keras model or layer")
+    last = head.layers[-1] if isinstance(head, keras.Model) else head
+    to_probabilities = keras.activations.softmax, keras.activations.sigmoid
+    if isinstance(last, keras.layers.Softmax) or getattr(last, "activation", 0) in to_probabilities:
+        arguments.refuse("head", given, "a layer that returns logits, with no softmax or sigmoid")
+    return head

@@ -1,0 +1,125 @@
+"""One sequence that a model reads: its embedding and its stack."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+
+from keras_pe import arguments
+from keras_pe.backend import Tensor
+from keras_pe.keras_compat.layers import replace_sublayers
+from keras_pe.layers.blocks.stack import TransformerStack
+from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
+from keras_pe.layers.sharing import deserialize_shared
+from keras_pe.models.architecture import Architecture
+from keras_pe.models.sequence_layout import SequenceLayout
+
+OPTIONAL_INPUTS = ("padding_mask", "segment_ids", "positions")
+
+
+@dataclass
+class Side:
+    """The encoder or the decoder of a model. It is not a layer: its layers are the model's own."""
+
+    role: str  #: `"encoder"` or `"decoder"`.
+    prefix: str  #: Of the names of its inputs.
+    embedding: keras.Layer
+    layout: SequenceLayout
+    stack: TransformerStack
+    reads_tokens: bool
+    #: A stack that the model made is drawn block by block, so that `get_layer` finds the blocks.
+    is_inline: bool
+
+    @classmethod
+    def make(
+        cls,
+        role: str,
+        prefix: str,
+        architecture: Architecture,
+        embedding: keras.Layer,
+        position: Any,
+        stack: Any,
+        dtype: Any,
+        **overrides: Any,
+    ) -> "Side":
+        """`stack` is the caller's own, or None."""
+        causal, stack = role == "decoder", deserialize_shared(stack)
+        is_inline = stack is None
+        if is_inline:
+            options = {**architecture.stack_arguments(position), **overrides}
+            stack = TransformerStack(**options, causal=causal, dtype=dtype, name=role)
+        elif not isinstance(stack, TransformerStack) or stack.causal != causal:
+            arguments.refuse(role, stack, f"a TransformerStack with causal={causal}")
+        reads_tokens = causal or not isinstance(embedding, keras.Model)
+        pad = architecture.pad_token_id if reads_tokens else None
+        starts_with_pad = prefix == "decoder_" and pad == architecture.start_token_id
+        layout = SequenceLayout(pad, starts_with_pad, dtype=dtype, name=f"{role}_layout")
+        return cls(role, prefix, embedding, layout, stack, reads_tokens, is_inline)
+
+    @property
+    def input_name(self) -> str:
+        return self.prefix + ("token_ids" if self.reads_tokens else "inputs")
+
+    def new_input(self) -> Any:
+        """The symbolic input of the graph: token ids, or whatever the embedding model takes."""
+        if self.reads_tokens:
+            return keras.Input((None,), dtype="int32", name=self.input_name)
+        is_sequential = isinstance(self.embedding, keras.Sequential)
+        like = self.embedding.inputs[0] if is_sequential else self.embedding.input
+
+        def copy(path: tuple[Any, ...], x: keras.KerasTensor) -> keras.KerasTensor:
+            name = path[0] if isinstance(like, dict) and not self.prefix else self.input_name
+            name = "_".join(map(str, (name, *path[name != self.input_name :])))
+            return keras.Input(x.shape[1:], dtype=x.dtype, name=name)
+
+        copies = [copy(*item) for item in keras.tree.flatten_with_path(like)]
+        return keras.tree.pack_sequence_as(like, copies)
+
+    def optional_inputs(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        """This side's masks, segment ids and positions among a model's inputs."""
+        return {n: inputs[self.prefix + n] for n in OPTIONAL_INPUTS if self.prefix + n in inputs}
+
+    def __call__(self, inputs: dict[str, Any], **cross: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The hidden states, `(batch, length, hidden_dim)`, their mask and their segment ids."""
+        main = inputs[self.input_name]
+        x = self.embedding(main)
+        mask, segments, positions = self.layout(
+            main if self.reads_tokens else x, **self.optional_inputs(inputs)
+        )
+        given = {self.stack.padding_name: mask, "segment_ids": segments}
+        if self.stack.position is not None:
+            given["positions"] = positions
+        run = self.stack.call if self.is_inline else self.stack
+        hidden, self.stack.built = run(x, **given, **cross), True
+        return hidden, mask, segments
+
+    def check_width(self, width: int) -> None:
+        if not self.reads_tokens:
+            shape = self.embedding.outputs[0].shape
+            name = f"{self.embedding.name}(...)"
+            arguments.shape(name, shape, batch=None, length=None, hidden_dim=width)
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """That of the token table, where the embedding has one of the usual kinds."""
+        table = self.embedding.table if isinstance(self.embedding, TokenEmbedding) else None
+        return getattr(table or self.embedding, "input_dim", None)
+
+    def cloned(self, clone: Callable[[keras.Layer], keras.Layer]) -> "Side":
+        """The same side, made of the layers that `clone` gives for these."""
+        old = self.stack
+        if self.is_inline:
+            blocks = list(map(clone, old.blocks))
+            parts = {name: getattr(old, name) for name in ("add_positions", "dropout", "norm")}
+            parts = {name: None if x is None else clone(x) for name, x in parts.items()}
+            position = (parts["add_positions"] or blocks[0]).position
+            options = {**vars(old.options), "position": None, "num_layers": old.num_layers}
+            stack = TransformerStack(**options, causal=old.causal, name=old.name)
+            replace_sublayers(stack, position=position, blocks=blocks, **parts)
+            stack.built = True
+        else:
+            stack = clone(old)
+        return replace(
+            self, embedding=clone(self.embedding), layout=clone(self.layout), stack=stack
+        )

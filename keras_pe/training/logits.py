@@ -1,0 +1,91 @@
+"""Which of Keras's losses and metrics read logits, and which read probabilities."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pe.keras_compat.training import wrapped_function
+from keras_pe.training.loss import TokenCrossEntropy
+
+#: Functions that read probabilities and have no `from_logits`.
+_ON_PROBABILITIES = ("kl_divergence", "categorical_generalized_cross_entropy", "dice", "tversky")
+
+
+def on_logits(loss: Any) -> Any:
+    """A loss that is given by name, class or function, set to read logits if it can."""
+    if isinstance(loss, keras.losses.Loss):
+        if loss.get_config().get("from_logits") is False:
+            raise ValueError(
+                f"The model returns logits, so `loss` needs from_logits=True. Received: {loss.name}"
+            )
+        return loss
+    resolved = keras.losses.get(loss)
+    kind = resolved if inspect.isclass(resolved) else type(resolved)
+    kind = _classes_by_function().get(resolved, kind)
+    if issubclass(kind, keras.losses.Loss) and _takes_from_logits(kind):
+        return kind(from_logits=True)
+    return resolved if isinstance(resolved, keras.losses.Loss) else loss
+
+
+@cache
+def _classes_by_function() -> dict[Any, type]:
+    classes = [kind for kind in vars(keras.losses).values() if inspect.isclass(kind)]
+    return {wrapped_function(kind())[0]: kind for kind in classes if _takes_from_logits(kind)}
+
+
+def _takes_from_logits(function: Any) -> bool:
+    return "from_logits" in inspect.signature(function).parameters
+
+
+def _function(scorer: Any) -> tuple[Any, dict[str, Any]]:
+    """The innermost function of a loss or metric, with its settings, or the thing itself."""
+    function, settings = wrapped_function(scorer)
+    if isinstance(function, keras.losses.Loss):  # A loss that serves as a metric.
+        return _function(function)
+    return function or (keras.losses.get(scorer) if isinstance(scorer, str) else scorer), settings
+
+
+def _name(scorer: Any) -> str:
+    return getattr(_function(scorer)[0], "__name__", "") if is_built_in(scorer) else ""
+
+
+def is_built_in(scorer: Any) -> bool:
+    """Whether it comes from Keras or from this package, so that its needs are known."""
+    return _function(scorer)[0].__module__.partition(".")[0] in ("keras", "keras_pe")
+
+
+def takes_class_numbers(scorer: Any) -> bool:
+    return isinstance(scorer, TokenCrossEntropy) or _name(scorer).startswith("sparse_")
+
+
+def is_binary(scorer: Any) -> bool:
+    return _name(scorer).startswith("binary_")
+
+
+def is_categorical(scorer: Any) -> bool:
+    return takes_class_numbers(scorer) or _name(scorer).startswith("categorical_")
+
+
+def ignored_class(scorer: Any) -> int | None:
+    return _function(scorer)[1].get("ignore_class")
+
+
+def reads_probabilities(scorer: Any) -> bool:
+    if not is_built_in(scorer):
+        return False
+    function, settings = _function(scorer)
+    if isinstance(function, keras.Metric):
+        settings = {**function.get_config(), "from_logits": getattr(function, "_from_logits", 0)}
+    elif inspect.isfunction(function):
+        defaults = {k: p.default for k, p in inspect.signature(function).parameters.items()}
+        settings = {**defaults, **settings}
+    if settings.get("from_logits"):
+        return False
+    for name in ("threshold", "thresholds"):
+        if name in settings:  # A threshold of 0 is meant for logits.
+            return settings[name] is None or bool(np.all(np.greater(settings[name], 0)))
+    known = "num_thresholds" in settings or _name(scorer) in _ON_PROBABILITIES
+    return known or settings.get("from_logits") is False
