@@ -35,7 +35,7 @@ BAD = [
     (L.AddPositions, ("learned",), "max_length", [None]),
     (pe.models.CausalLM, tuple(SIZE.values()), "position", ["absolute"]),
     (pe.models.CausalLM, tuple(SIZE.values()), "pad_token_id", [12]),
-    (pe.models.Seq2SeqTransformer, tuple(SIZE.values()), "start_token_id", [0]),
+    (pe.models.Seq2SeqTransformer, tuple(SIZE.values()), "start_token_id", [12]),
     (pe.models.SequenceClassifier, tuple(SIZE.values()), "num_classes", [0]),
 ]
 

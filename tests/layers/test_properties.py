@@ -185,7 +185,7 @@ def shift_the_causal_mask(monkeypatch):
 
 
 def drop_the_padding_mask(monkeypatch):
-    monkeypatch.setattr(layers.transformer_decoder, "padding_of", lambda *_: None)
+    monkeypatch.setattr(layers.blocks.decoder, "padding_of", lambda *_: None)
 
 
 def swap_sine_and_cosine(monkeypatch):
