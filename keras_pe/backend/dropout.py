@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_pe.backend.operations import reshape
 from keras_pe.backend.overrides import overridable
 from keras_pe.backend.tensors import Shape, Tensor
 
@@ -15,10 +17,9 @@ from keras_pe.backend.tensors import Shape, Tensor
 @overridable
 def random_words(shapes: Sequence[Shape], generator: keras.random.SeedGenerator) -> list[Tensor]:
     """A tensor of odd random 32-bit integers for each shape, from one step of `generator`."""
-    ends = np.cumsum([math.prod(shape) for shape in shapes])
-    words = keras.random.randint((int(ends[-1]),), -(2**31), 2**31 - 1, "int32", generator) | 1
-    parts = ops.split(words, ends[:-1].tolist())
-    return [ops.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+    ends = [0, *accumulate(map(math.prod, shapes))]
+    words = keras.random.randint((ends[-1],), -(2**31), 2**31 - 1, "int32", generator) | 1
+    return [reshape(words[ends[i] : ends[i + 1]], shape) for i, shape in enumerate(shapes)]
 
 
 @overridable

@@ -109,7 +109,7 @@ class SearchOptions:
 
     def settings(self) -> Settings:
         values = (getattr(self, name) for name in Settings._fields)
-        return Settings(*(np.float32(1 if value is None else value) for value in values))
+        return Settings(*(np.array(1 if value is None else value, "float32") for value in values))
 
     def without_settings(self) -> "SearchOptions":
         """The same for all options that one compiled loop can serve."""

@@ -146,7 +146,7 @@ def _padded(
 
 
 def _to_tensor(x: Any) -> Any:
-    if x is None:
-        return None
-    # As in `fit`, float64 data is read as Keras's default float type.
-    return ops.convert_to_tensor(x, keras.config.floatx() if x.dtype == "float64" else None)
+    if x is not None and x.dtype == "float64":
+        x = x.astype(keras.config.floatx())  # As in `fit`.
+    # A compiled function takes NumPy arrays quicker than they could be converted.
+    return x if x is None or backend.COMPILES else ops.convert_to_tensor(x)

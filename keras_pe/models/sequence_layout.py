@@ -42,7 +42,7 @@ class SequenceLayout(BaseLayer):
             return padding_mask
         if self.pad_token_id is None:
             return get_mask(inputs)
-        real = ops.not_equal(inputs, self.pad_token_id)
+        real = inputs != self.pad_token_id
         if not self.starts_with_pad:
             return real
         # The start token stands before a real one, or first in a row that has no other.
