@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -11,11 +12,12 @@ from keras import ops
 from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.inspect.steps import Step
-from keras_pe.keras_compat.hooks import intercepting
+from keras_pe.keras_compat.hooks import intercepting, reading_last
 from keras_pe.keras_compat.masks import get_mask
 from keras_pe.layers import TransformerStack, probe
 from keras_pe.layers.blocks.dropout import Dropout
 from keras_pe.layers.masks import RestoreMask
+from keras_pe.models import Seq2SeqTransformer
 from keras_pe.models.sequence_layout import SequenceLayout
 
 #: Attention keeps the heads of these apart. Textbooks show them at the full width.
@@ -50,7 +52,12 @@ class Recorder:
 
     def run(self, model: keras.layers.Layer, inputs: Any, arguments: dict[str, Any]) -> None:
         # The scope drops updates to state, such as seeds and moving averages.
-        with keras.StatelessScope(), probe.listening(self._note), intercepting(model, self._call):
+        with (
+            keras.StatelessScope(),
+            _encoder_first(model),
+            probe.listening(self._note),
+            intercepting(model, self._call),
+        ):
             model(self._add_all("inputs", "input", inputs, 0), **arguments)
 
     def _note(self, layer: keras.layers.Layer, label: str, tensor: Tensor | None) -> None:
@@ -113,6 +120,12 @@ class Recorder:
         self._seen[path, label] += 1
         count = self._seen[path, label]
         self.steps.append(Step(path, label if count == 1 else f"{label} #{count}", value))
+
+
+def _encoder_first(model: keras.layers.Layer) -> AbstractContextManager[None]:
+    if isinstance(model, Seq2SeqTransformer):
+        return reading_last(model, model.input["decoder_token_ids"])
+    return nullcontext()
 
 
 def _notes_its_steps(layer: keras.Operation) -> bool:

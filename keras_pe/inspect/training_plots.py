@@ -7,7 +7,6 @@ import keras
 
 from keras_pe import arguments
 from keras_pe.inspect.canvas import LITERAL, Axes, labelled, legend
-from keras_pe.text.trainer.loop import Progress
 
 
 def plot_training(history: Any, metric: str = "loss", ax: Axes | None = None) -> Axes:
@@ -37,7 +36,9 @@ def plot_training(history: Any, metric: str = "loss", ax: Axes | None = None) ->
 
 def _curves(history: Any) -> tuple[str, dict[str, dict[int, float]]]:
     """The unit of time, and each metric's values by time."""
-    if isinstance(history, Sequence) and history and all(isinstance(p, Progress) for p in history):
+    # Importing the trainer's `Progress` to test for it would need the `text` extra.
+    reports = history if isinstance(history, Sequence) else ()
+    if reports and all(hasattr(report, "validation_loss") for report in reports):
         checks = {p.step: p.validation_loss for p in history if p.validation_loss is not None}
         return "step", {"loss": {p.step: p.loss for p in history}, "val_loss": checks}
     fitted = isinstance(history, keras.callbacks.History)

@@ -1,4 +1,4 @@
-"""Watching the calls of one model's layers. Keras has no forward hooks."""
+"""Watching and ordering the calls of one model's layers. Keras has no forward hooks."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -40,6 +40,28 @@ def intercepting(
         finally:
             for operation, kind in originals:
                 object.__setattr__(operation, "__class__", kind)
+
+
+@contextmanager
+def reading_last(model: keras.Model, late_input: keras.KerasTensor) -> Iterator[None]:
+    """Makes a functional model run all that does not depend on `late_input` first.
+
+    Keras orders operations by their distance from the output, which interleaves two branches.
+    """
+    with _ONE_AT_A_TIME:
+        by_depth, late_tensors = model._nodes_by_depth, {id(late_input)}
+        early, late = [], []
+        for node in (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]):
+            if late_tensors.isdisjoint(map(id, node.input_tensors)):
+                early.append(node)
+            else:
+                late.append(node)
+                late_tensors.update(map(id, node.outputs))
+        vars(model)["_nodes_by_depth"] = {0: early + late}
+        try:
+            yield
+        finally:
+            vars(model)["_nodes_by_depth"] = by_depth
 
 
 def _operations(operation: keras.Operation, found: dict[int, Any]) -> list[keras.Operation]:

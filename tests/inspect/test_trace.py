@@ -7,7 +7,9 @@ from keras import ops
 
 import keras_pe as pe
 from keras_pe.layers import probe
+from keras_pe.layers.sublayers import layers_in
 from tests.helpers import SIZE, array, close, differ, normal, python, randomize
+from tests.models.fronts import frames
 
 once = pytest.mark.once
 PADDED = np.array([[3, 4, 5, 6], [7, 8, 0, 0]])
@@ -134,7 +136,8 @@ def test_nothing_changes_even_in_training_or_after_an_error():
     def state():
         values = [array(variable).tolist() for variable in model.variables]
         hooks = keras.Layer.__call__, keras.Operation.__call__, probe.active()
-        return values, hooks, [sorted(vars(layer)) for layer in model.layers]
+        classes = [type(layer) for layer in layers_in(model)]
+        return values, hooks, classes, [sorted(vars(layer)) for layer in model.layers]
 
     before = state()
     differ(pe.trace(model, FULL, training=True)[-1].value, plain)
@@ -157,6 +160,32 @@ def test_other_threads_are_not_recorded():
 
     steps = pe.trace(Custom(forward, encoder()), normal(2, 4, 8))
     assert results and {step.layer.split("/")[0] for step in steps} == {"inputs", "block"}
+
+
+def test_a_trace_leaves_keras_and_other_layers_alone():
+    def state():
+        return keras.Layer.__call__, keras.Operation.__call__, type(stranger).__call__
+
+    def forward(x, dense):
+        during.append(state())
+        return stranger(dense(x))
+
+    stranger, during = keras.layers.Dense(8, name="stranger"), []
+    steps = pe.trace(Custom(forward, keras.layers.Dense(8, name="own")), normal(2, 4, 8))
+    assert set(during) == {state()} and "own/output" in steps and "stranger/output" not in steps
+
+
+def test_a_model_with_an_embedding_and_a_stack_of_the_users():
+    (front, data), stack = frames(), pe.layers.TransformerStack(2, 8, 2, name="own")
+    model = pe.models.Seq2SeqTransformer(**SIZE, source_embedding=front, encoder=stack)
+    inputs = {"encoder_inputs": data[:2], "decoder_token_ids": FULL}
+    steps = pe.trace(model, inputs)
+    close(steps[-1].value, model(inputs))
+    assert not steps["own/own_1/self_attention/weights"].value[1, :, :, 2:].any()
+    assert steps.index(steps["own/own_1/add and norm #2"]) + 1 == steps.index(
+        steps["token_embedding/embedding"]
+    )
+    assert not steps.problems
 
 
 def test_the_first_nan_is_named():

@@ -88,7 +88,7 @@ def test_translate_writes_one_line_per_line(tmp_path, capsys, monkeypatch):
 
 
 def test_batches_that_run_side_by_side_keep_their_lines(translator, monkeypatch):
-    monkeypatch.setattr(pe.text.translator, "_BATCH_TOKENS", 64)
+    monkeypatch.setattr(pe.generation.scheduler, "MAX_ROWS", 4)
     sources, targets = zip(*demo_pairs()[1][:12], strict=True)
     assert translator.translate(sources) == list(targets)
 
