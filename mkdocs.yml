@@ -14,6 +14,7 @@ nav:
   - Models:
       - models.md
       - generation.md
+      - any-input.md
       - translation.md
       - long-runs.md
       - distribution.md

@@ -36,7 +36,8 @@ def _generate_function(model: keras.Model, **options: Any) -> Callable[..., Any]
     def generate(*arguments: Tensor) -> dict[str, Tensor]:
         *inputs, max_new_tokens = arguments
         tf.debugging.assert_positive(max_new_tokens, "`max_new_tokens` must be at least 1.")
-        batch, source = tf.shape(inputs[0])[0], ()
+        batch = tf.shape(inputs[0])[0]
+        source: tuple[Any, ...] = ()
         if loop.encode is not None:
             source, prompt = (restore(inputs), None), _start(model, batch)
         else:
@@ -83,7 +84,8 @@ def write_onnx(model: keras.Model, path: Path) -> None:
         start, real = _start(model, tf.shape(inputs[0])[0])
         encoded, mask = model.encode(restore(inputs))
         mask = ops.ones_like(encoded[..., 0], "bool") if mask is None else mask
-        cache = DecodingCache(*[start * 0] * 4, visible=real[:, None])
+        zeros = start * 0
+        cache = DecodingCache(zeros, zeros, zeros, zeros, visible=real[:, None])
         model.decode(start, cache, encoded, mask)
         return {"source_cache": stacked(source for _, source in cache.layers), "source_mask": mask}
 
@@ -93,7 +95,10 @@ def write_onnx(model: keras.Model, path: Path) -> None:
         slots = tf.range(tf.shape(cache)[4] + 1)[None]
         pairs = zip(unstacked(cache), unstacked(source_cache), strict=True)
         step = DecodingCache(
-            *(slots[:, -1:], slots) * 2,
+            positions=slots[:, -1:],
+            key_positions=slots,
+            order=slots[:, -1:],
+            key_order=slots,
             visible=slots[:, None] >= 0,
             layers=[(_AppendingCache(own, 0), KeyValueCache(source)) for own, source in pairs],
         )

@@ -136,13 +136,14 @@ class Generator:
     def _steps(self, search: SearchOptions, scheduler: Scheduler) -> Iterator[np.ndarray]:
         start, advance = self._compiled(search, "start"), self._compiled(search, "advance")
         requests = [(batch[0], scheduler.request(*batch)) for batch in scheduler.batches()]
-        running = [[rows, request, *start()(request)] for rows, request in requests]
+        running = [start()(request) for _, request in requests]
         for step in range(MAX_NEW_TOKENS):
             column = np.full(len(scheduler.prompts), -1, "int32")
-            for batch in running:
-                rows, request, prefill, state = batch
+            for index, (rows, request) in enumerate(requests):
+                prefill, state = running[index]
                 if not backend.to_numpy(state.search.done).all():
-                    batch[-1] = state = advance()(request, prefill, state)
+                    state = advance()(request, prefill, state)
+                    running[index] = prefill, state
                     _check_finite(backend.to_numpy(state.failed)[: len(rows)])
                     column[rows] = backend.to_numpy(state.search.live.tokens)[: len(rows), 0, step]
             if (column < 0).all():

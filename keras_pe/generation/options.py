@@ -1,5 +1,6 @@
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,12 +114,15 @@ class SearchOptions:
 
     def without_settings(self) -> "SearchOptions":
         """The same for all options that one compiled loop can serve."""
-        sampling = self.samples
+        sampling, rule = self.samples, self.logits_processor
+        if rule is not None and not isinstance(rule, Hashable):
+            rule = partial(rule)  # It may have changed since the last call, so it compiles anew.
         return replace(
             self,
             temperature=1.0 if sampling else None,
             top_k=self.top_k if sampling else None,
             top_p=1.0 if sampling and self.top_p is not None else None,
             repetition_penalty=self.repetition_penalty and 1.0,
+            logits_processor=rule,
             length_penalty=1.0,
         )

@@ -61,7 +61,7 @@ class CausalLM(GenerativeModel):
 
     def _prompts(self, token_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
         a = self.architecture
-        given = {name: options.pop(name, None) for name in ("padding_mask", "positions")}
+        mask, positions = options.pop("padding_mask", None), options.pop("positions", None)
         pad_is_token = a.pad_token_id in (a.start_token_id, *a.end_token_ids)
-        prompts = token_rows("token_ids", token_ids, a.pad_token_id, *given.values(), pad_is_token)
+        prompts = token_rows("token_ids", token_ids, a.pad_token_id, mask, positions, pad_is_token)
         return check_rows(self._parts.sides[0], prompts), None

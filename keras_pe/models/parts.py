@@ -6,6 +6,7 @@ import keras
 
 from keras_pe import arguments
 from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
+from keras_pe.layers.masks import restore_mask
 from keras_pe.layers.positions.scheme import PositionScheme
 from keras_pe.layers.sharing import deserialize_shared
 from keras_pe.layers.sublayers import layers_in
@@ -31,7 +32,15 @@ def own_embedding(name: str, given: Any, decodes: bool = False) -> keras.Layer |
     if decodes and any(isinstance(inner, PositionScheme) for inner in layers_in(layer)):
         allowed = "free of positions, since it is given one token at a time: use `position`"
         arguments.refuse(name, given, allowed)
-    return layer
+    return layer if decodes else _keeping_mask(layer)
+
+
+def _keeping_mask(front: keras.Layer) -> keras.Layer:
+    """`front`, or a model of the same layers if a bare `+` or `*` drops its mask at the end."""
+    is_functional = isinstance(front, keras.Function) and len(front.outputs) == 1
+    if not is_functional or (output := restore_mask(front.outputs[0])) is front.outputs[0]:
+        return front
+    return keras.Model(front.input, output, name=front.name)
 
 
 def own_head(given: Any) -> keras.Layer | None:

@@ -114,8 +114,8 @@ class Side:
             parts = {name: getattr(old, name) for name in ("add_positions", "dropout", "norm")}
             parts = {name: None if x is None else clone(x) for name, x in parts.items()}
             position = (parts["add_positions"] or blocks[0]).position
-            options = {**vars(old.options), "position": None, "num_layers": old.num_layers}
-            stack = TransformerStack(**options, causal=old.causal, name=old.name)
+            options: dict[str, Any] = {**vars(old.options), "position": None}
+            stack = TransformerStack(old.num_layers, **options, causal=old.causal, name=old.name)
             replace_sublayers(stack, position=position, blocks=blocks, **parts)
             stack.built = True
         else:

@@ -9,15 +9,11 @@ import keras_pe as pe
 from keras_pe.generation import candidates, scheduler
 from keras_pe.generation.loop import Loop
 from tests import reference
+from tests.generation.tools import markov, real, varied
 from tests.helpers import BACKEND, SCHEMES, SIZE, array, close, normal, randomize
 
 ROWS = [[5, 6, 7, 8], [9], [3, 4]]
 LEFT, RIGHT = (keras.utils.pad_sequences(ROWS, padding=side) for side in ("pre", "post"))
-
-
-def varied(kind, **options):
-    """A model whose next token depends on its context, and is now and then the end token."""
-    return randomize(kind(**{**SIZE, "tie_output": False, **options}), seed=3, scale=0.7)
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +24,6 @@ def lm():
 @pytest.fixture(scope="module")
 def translator():
     return varied(pe.models.Seq2SeqTransformer)
-
-
-def real(tokens):
-    return [[int(token) for token in row if token] for row in tokens]
 
 
 @pytest.mark.parametrize("position", SCHEMES)
@@ -89,20 +81,6 @@ def test_wide_beam_search_equals_exhaustive_search(penalty):
         best = sorted(exact, key=exact.get, reverse=True)[:6]
         assert real(tokens) == [list(t) for t in best]
         close(scores, [exact[t] for t in best], 1e-4)
-
-
-def markov(transitions):
-    """A generator over a hand-made model: `transitions[last][next]` is a probability."""
-    table = np.full((6, 6), 1e-9)
-    for last, row in transitions.items():
-        table[last, list(row)] = list(row.values())
-    embedding, block = (
-        keras.layers.Embedding(6, 6),
-        pe.layers.TransformerDecoder(4, 1, kernel_initializer="zeros", normalize_first=True),
-    )
-    model = keras.Sequential([keras.Input((None,), dtype="int32"), embedding, block])
-    embedding.set_weights([np.log(table)])
-    return pe.generation.Generator(model, lambda ids, cache: block.decode(embedding(ids), cache))
 
 
 def test_an_early_finish_keeps_its_score():

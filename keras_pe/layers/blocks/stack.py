@@ -39,11 +39,13 @@ class TransformerStack(Decodes, CompositeLayer):
         **kwargs: The other `BlockOptions`.
 
     Call arguments:
-        Those of `TransformerEncoder`, or of `TransformerDecoder` if `causal`. A cache has an axis
-        for the blocks after the batch: `(batch, num_layers, 2, slots, key_value_heads, head_dim)`.
+        inputs: `(batch, length, width)`.
+        **kwargs: Those of `TransformerEncoder`, or of `TransformerDecoder` if `causal`. A cache is
+            `(batch, num_layers, 2, slots, key_value_heads, head_dim)`.
 
     Returns:
-        What one block returns. Caches and attention weights have that axis for the blocks.
+        What one block returns. Caches and attention weights have an axis for the blocks after
+        the batch.
 
     Example:
 
@@ -112,12 +114,25 @@ class TransformerStack(Decodes, CompositeLayer):
         inputs: Tensor,
         encoder_sequence: Tensor | None = None,
         training: bool | None = None,
-        **kwargs: Any,
+        *,
+        self_attention_cache_update_index: int | Tensor | None = None,
+        cross_attention_cache_update_index: int | Tensor | None = None,
+        use_causal_mask: bool = True,
+        return_attention_scores: bool = False,
+        **kwargs: Tensor | None,
     ) -> Any:
+        # Keras lets `kwargs` hold tensors only, so the other arguments are named.
+        given: dict[str, Any] = {
+            **kwargs,
+            "self_attention_cache_update_index": self_attention_cache_update_index,
+            "cross_attention_cache_update_index": cross_attention_cache_update_index,
+            "use_causal_mask": None if use_causal_mask else False,
+            "return_attention_scores": return_attention_scores or None,
+        }
+        given = {name: value for name, value in given.items() if value is not None}
         if self.causal and RUNNING.cache is not None:
-            return self._decoding_step(inputs, encoder_sequence, **kwargs)
-        padding = first_given(kwargs.get(self.padding_name), get_mask(inputs))
-        given = {name: value for name, value in kwargs.items() if value is not None}
+            return self._decoding_step(inputs, encoder_sequence, **given)
+        padding = first_given(given.get(self.padding_name), get_mask(inputs))
         if encoder_sequence is not None:
             given["encoder_sequence"] = encoder_sequence
         # Omit `training` while building a functional graph, so that Keras supplies it later.
@@ -125,10 +140,12 @@ class TransformerStack(Decodes, CompositeLayer):
         x = inputs
         if self.add_positions is not None:
             x = self.add_positions(x, mask=padding, **self._position_arguments(given))
-            if not self.position.acts_in_attention:
+            if not self.add_positions.position.acts_in_attention:
                 given.pop("positions", None)
         x = self.dropout(x, **mode)
         caches = {name: given.pop(name) for name in _CACHES if name in given}
+        for name, cache in caches.items():
+            arguments.shape(name, cache.shape[:2], batch=None, num_layers=self.num_layers)
         extras = []
         for index, block in enumerate(self.blocks):
             own_caches = {name: cache[:, index] for name, cache in caches.items()}
@@ -138,6 +155,12 @@ class TransformerStack(Decodes, CompositeLayer):
         x = x if self.norm is None else self.norm(x)
         stacked = [ops.stack(parts, axis=1) for parts in zip(*extras, strict=True)]
         return (x, *stacked) if stacked else x
+
+    def decode(self, *args: Any, **kwargs: Any) -> Tensor:
+        """As `TransformerDecoder.decode`, through the whole stack, positions included."""
+        if not self.causal:
+            raise ValueError("Only a stack with `causal=True` can decode.")
+        return super().decode(*args, **kwargs)
 
     def _position_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         if _CACHES[0] in given and "positions" not in given:

@@ -1,0 +1,79 @@
+"""Exports of models that read audio frames, pixels or a dict."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_pe as pe
+from tests.generation.tools import varied
+from tests.helpers import BACKEND, SIZE, close, randomize
+from tests.models.fronts import FRONTS, fields, frames
+
+TARGET = np.array([[1, 5, 6], [1, 8, 2], [1, 9, 4], [1, 3, 3]], "int32")
+on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="TensorFlow writes these graphs")
+
+
+def named(data):
+    """The inputs of an exported generator."""
+    if isinstance(data, dict):
+        return {f"encoder_inputs_{name}": value for name, value in data.items()}
+    return {"encoder_inputs": data}
+
+
+@pytest.mark.parametrize("make", FRONTS)
+def test_a_classifier_through_model_export(make, tmp_path):
+    front, data = make()
+    size = {**SIZE, "vocabulary_size": None}
+    check_export(randomize(pe.models.SequenceClassifier(**size, embedding=front)), data, tmp_path)
+
+
+@pytest.mark.parametrize("make", [frames, fields])
+def test_sequence_to_sequence_through_model_export(make, tmp_path):
+    front, data = make()
+    model = varied(pe.models.Seq2SeqTransformer, source_embedding=front)
+    check_export(model, {"decoder_token_ids": TARGET, "encoder_inputs": data}, tmp_path)
+
+
+def check_export(model, inputs, folder):
+    expected = model(inputs)
+    if BACKEND == "torch":
+        import onnxruntime
+
+        model.export(folder / "model.onnx", "onnx", verbose=False)
+        session = onnxruntime.InferenceSession(folder / "model.onnx")
+        names = [x.name for x in session.get_inputs()]
+        [outputs] = session.run(None, dict(zip(names, keras.tree.flatten(inputs), strict=True)))
+    else:
+        import tensorflow as tf
+
+        model.export(folder / "model", verbose=False)
+        outputs = tf.saved_model.load(str(folder / "model")).serve(inputs).numpy()
+    close(outputs, expected, 1e-4)
+
+
+@on_tensorflow
+@pytest.mark.parametrize("make", FRONTS)
+def test_the_exported_generator(make, tmp_path):
+    import onnxruntime
+    import tensorflow as tf
+
+    front, data = make()
+    model = varied(pe.models.Seq2SeqTransformer, source_embedding=front, end_token_id=[2, 7])
+    pe.generation.export_generator(model, tmp_path, num_beams=3)
+    loaded = tf.saved_model.load(str(tmp_path))
+    result = loaded.signatures["generate"](**named(data), max_new_tokens=tf.constant(4))
+    tokens, scores = model.generate(data, 4, 3, return_scores=True)
+    assert result["token_ids"].numpy().tolist() == tokens.tolist()
+    close(result["scores"], scores, 1e-4)
+
+    pe.generation.export_generator(model, tmp_path, "onnx")
+    encoder, step = (
+        onnxruntime.InferenceSession(tmp_path / f"{n}.onnx") for n in ("encoder", "decoder_step")
+    )
+    expected = model({"encoder_inputs": data, "decoder_token_ids": TARGET})
+    source, mask = encoder.run(["source_cache", "source_mask"], named(data))
+    feed = {"source_cache": source, "source_mask": mask, "cache": source[..., :0, :]}
+    for i in range(3):
+        feed["token_ids"] = TARGET[:, i : i + 1]
+        logits, feed["cache"] = step.run(["logits", "new_cache"], feed)
+        close(logits, expected[:, i], 1e-4)
