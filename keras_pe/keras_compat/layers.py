@@ -1,9 +1,11 @@
 """A layer's own parts, and flags that Keras only sets for a whole tree of layers."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
+from keras.src.backend.common import AutocastScope
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.python_utils import default
 
@@ -66,6 +68,16 @@ def replace_sublayers(layer: keras.Layer, **attributes: Any) -> None:
 def remat_mode(layer: keras.Layer) -> str | None:
     """The mode of the `keras.RematScope` in which `layer` was made."""
     return layer._remat_mode and layer._remat_mode.mode
+
+
+def turn_off_remat(layer: keras.Layer) -> None:
+    """As if `layer` had been made outside any `keras.RematScope`."""
+    layer._remat_mode = None
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    """In this scope a weight is read in its own dtype, whichever layer is running."""
+    return AutocastScope(None)
 
 
 def run_graph(

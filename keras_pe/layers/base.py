@@ -11,13 +11,14 @@ from keras_pe.keras_compat.callers import is_replaying_graph
 from keras_pe.layers.checks import check_dense, exact_in_32_bits, refuse_float64_input
 from keras_pe.layers.masks import restore_mask
 from keras_pe.layers.remat import Rematerialized
+from keras_pe.layers.whole_model import StoresWholeModel
 
 register = keras.saving.register_keras_serializable(package="keras_pe")
 
 _POSITION_ARGUMENTS = ("positions", "start_index")
 
 
-class BaseLayer(Rematerialized, keras.layers.Layer):
+class BaseLayer(Rematerialized, StoresWholeModel, keras.layers.Layer):
     """A layer that keeps masks, refuses ragged input and casts its own arguments.
 
     Keras would cast every float argument to the compute dtype, which under mixed precision

@@ -36,6 +36,8 @@ def exact_in_32_bits(name: str, values: Any) -> Any:
             error = np.abs(values.astype("float32") - values)
             if ((error <= _ROUNDING_TOLERANCE) & (np.abs(values) < FLOAT32_WHOLE_LIMIT)).all():
                 return values
+            if np.isnan(values).any():
+                raise ValueError(f"`{name}` holds NaN.")
         whole = values.astype("int32")
     if (whole == values).all():
         return whole

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_pe import arguments
 from keras_pe.keras_compat.layers import own_weights, sublayers
-from keras_pe.layers.sublayers import forget_compiled, layers_in
+from keras_pe.layers.sublayers import forget_compiled, layers_in, walk
 
 PROJECTIONS = ("query", "key", "value", "output")
 
@@ -95,20 +95,31 @@ def merge_lora(model: keras.Layer) -> None:
     forget_compiled(model)
 
 
+def adapted_parts(owner: keras.Layer) -> dict[str, keras.Layer]:
+    """By their paths, the layers with adapters that no layer inside `owner` saves already."""
+    found, inner_owners = {}, []
+    for path, layer, _ in list(walk(owner))[1:]:
+        if hasattr(type(layer), "_unmerged_lora"):
+            inner_owners.append(f"{path}/")
+        elif layer.lora_enabled and not path.startswith(tuple(inner_owners)):
+            found[path[1:].replace("/", ".")] = layer
+    return found
+
+
 def save_unmerged(owner: keras.Layer, store: Any) -> None:
-    """Stores the adapted sub-layers of `owner` as they are.
+    """Stores the adapted layers of `owner` as they are.
 
     They also store their merged kernels, so that a model without adapters can load the file.
     """
-    for layer in sublayers(owner):
-        for weight in layer.weights if layer.lora_enabled else ():
-            store[f"{layer.name}.{weight.name}"] = weight
+    for path, layer in adapted_parts(owner).items():
+        for weight in layer.weights:
+            store[f"{path}.{weight.name}"] = weight
 
 
 def load_unmerged(owner: keras.Layer, store: Any) -> None:
     saved = set(store.keys())
-    for layer in (layer for layer in sublayers(owner) if layer.lora_enabled):
-        keys = [f"{layer.name}.{weight.name}" for weight in layer.weights]
+    for path, layer in adapted_parts(owner).items():
+        keys = [f"{path}.{weight.name}" for weight in layer.weights]
         values = [np.asarray(store[key]) for key in keys if key in saved]
         if [value.shape for value in values] == [tuple(w.shape) for w in layer.weights]:
             layer.set_weights(values)

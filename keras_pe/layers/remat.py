@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.keras_compat.layers import remat_mode
+from keras_pe.keras_compat.layers import remat_mode, without_autocast
 from keras_pe.keras_compat.masks import get_mask, with_mask
 from keras_pe.layers.sublayers import is_seed
 
@@ -28,7 +28,10 @@ def _recomputed(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwar
     """`call(*args, **kwargs)` as a pure function of its float tensors and the layer's variables."""
     variables, given = layer.variables, keras.tree.flatten((args, kwargs))
     # torch changes seeds in place, and the second run must see those of the first.
-    values = given + [ops.copy(v) if is_seed(v) else ops.convert_to_tensor(v) for v in variables]
+    with without_autocast():
+        values = given + [
+            ops.copy(v) if is_seed(v) else ops.convert_to_tensor(v) for v in variables
+        ]
     floats = [i for i, x in enumerate(values) if ops.is_tensor(x) and backend.is_float(x)]
 
     def pure(*tensors: Tensor) -> tuple[Any, Any]:
@@ -38,7 +41,8 @@ def _recomputed(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwar
             current[i] = tensor if mask is None else with_mask(tensor, mask)
         new_args, new_kwargs = keras.tree.pack_sequence_as((args, kwargs), current[: len(given)])
         mapping = list(zip(variables, current[len(given) :], strict=True))
-        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+        # The second run is outside the scopes of the first, so both get the same ones here.
+        with without_autocast(), keras.StatelessScope(mapping, collect_losses=True) as scope:
             before = [scope.get_current_value(variable) for variable in variables]
             outputs = call(*new_args, **new_kwargs)
         after = [scope.get_current_value(variable) for variable in variables]

@@ -62,6 +62,10 @@ def _flat_weights(layer: keras.Layer, input_axes: int, dtype: Any) -> Any:
     return kernel, bias, outer, layer.activation
 
 
+def attributes_of(layer: keras.Layer) -> dict[str, Any]:
+    return {**vars(layer), **vars(layer).get("_modules", {})}  # torch keeps sub-layers apart.
+
+
 def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer, keras.Layer]]:
     """The path, the layer and its parent, for `root` and once for every layer inside it.
 
@@ -74,7 +78,7 @@ def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer, keras.Layer]]:
             return
         seen.add(id(layer))
         yield path, layer, parent
-        attributes = {**vars(layer), **vars(layer).get("_modules", {})}  # The latter is torch's.
+        attributes = attributes_of(layer)
         names = {id(attributes[name]): name for name in sorted(attributes)}
         counts: Counter[str] = Counter()
         for child in sublayers(layer):

@@ -15,6 +15,7 @@ from keras_pe.layers.checks import (
     check_dense,
     check_float32_positions,
     check_indices,
+    exact_in_32_bits,
 )
 from keras_pe.layers.positions.resolve import resolve_positions
 from keras_pe.models.side import Side
@@ -37,6 +38,30 @@ class ChecksBatches:
         super().make_predict_function(force)
         self.predict_function = _checking(self, self.predict_function, labelled=False)
         return self.predict_function
+
+
+def narrowing_exactly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras's `fit` and its like round arrays to 32 bits before any batch can be checked."""
+
+    @wraps(method)
+    def wrapper(model: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(held_out := kwargs.get("validation_data"), list | tuple) and held_out:
+            kwargs["validation_data"] = (_narrowed("x", held_out[0]), *held_out[1:])
+        return method(model, _narrowed("x", x), *args, **kwargs)
+
+    return wrapper
+
+
+def _narrowed(name: Any, x: Any) -> Any:
+    if type(x) is dict:
+        return {key: _narrowed(key, value) for key, value in x.items()}
+    if not isinstance(x, np.ndarray) or not x.size:
+        return x
+    # The extremes are found without a copy, since token ids may be a large mapped file.
+    overflows = x.dtype.kind in "iu" and x.itemsize == 8 and max(-int(x.min()), x.max()) >= 2**31
+    is_ids = name == "x" or str(name).endswith("token_ids")
+    is_exact = str(name).endswith("positions") or (is_ids and overflows)
+    return exact_in_32_bits(name, x) if is_exact else x
 
 
 def _checking(model: Any, function: Callable[..., Any], labelled: bool) -> Callable[..., Any]:
@@ -97,6 +122,8 @@ def check_side(side: Side, named: dict[str, Any]) -> None:
     if "positions" in given:
         name, positions = side.prefix + "positions", given["positions"]
         _check_finite(name, positions)
+        if exact_in_32_bits(name, positions).dtype.kind != positions.dtype.kind:
+            positions = positions.astype("float32")  # As Keras will, although they are whole.
         if positions.dtype == "float32":
             check_float32_positions(name, positions)
         if side.stack.max_length is not None and side.stack.position.num_axes == 1:

@@ -12,6 +12,7 @@ from keras_pe.keras_compat.masks import with_mask
 from keras_pe.keras_compat.training import compiled_metrics
 from keras_pe.layers.checks import ValueChecks, check_indices
 from keras_pe.layers.masks import both
+from keras_pe.models.metrics import join_axes, update_metric
 from keras_pe.training import logits as scorers
 from keras_pe.training.loss import IGNORED_LABEL, TokenCrossEntropy
 
@@ -80,26 +81,14 @@ class ScoresLogits:
         return loss
 
     def compute_metrics(self: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        metrics = compiled_metrics(self, y, y_pred)
+        # Keras chooses the meaning of "accuracy" by the number of logits alone.
+        is_binary = self._loss_scorer is not None and scorers.is_binary(self._loss_scorer)
+        metrics = compiled_metrics(self, y, y_pred[..., :1] if is_binary else y_pred)
         counted = self._counted(x, y, y_pred) if metrics else None
         for metric, is_weighted in metrics:
             labels, outputs = self._for_scorer(metric, y, y_pred, counted)
             weights = _per_term(sample_weight if is_weighted else None, y_pred)
-            if not scorers.is_built_in(metric):
-                metric.update_state(labels, with_mask(outputs, counted), sample_weight=weights)
-                continue
-            # Many of Keras's metrics ignore masks, or take only one prediction per row.
-            if counted is not None:
-                real = ops.cast(counted, "float32")
-                weights = real if weights is None else real * ops.cast(weights, "float32")
-            terms = len(outputs.shape) - 1
-            metric.update_state(
-                _flat(labels, terms),
-                _flat(
-                    ops.cast(outputs, backend.at_least_float32(backend.dtype_of(outputs))), terms
-                ),
-                sample_weight=None if weights is None else _flat(weights, terms),
-            )
+            update_metric(metric, labels, outputs, counted, weights)
         return self.get_metrics_result()
 
     @property
@@ -166,14 +155,9 @@ class ScoresLogits:
         suspect = ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
         if suspect.any() and (suspect := suspect & ~np.isin(labels, self._ignored_labels)).any():
             if self._labels_are_classes and np.shape(main) == labels.shape:
-                rows = keras.tree.map_structure(lambda x: _flat(x, extra + 1), (inputs, labels))
+                rows = keras.tree.map_structure(lambda x: join_axes(x, extra + 1), (inputs, labels))
                 suspect &= backend.to_numpy(self._real_steps(*rows)).reshape(labels.shape)
             check_indices(labels[suspect], classes, "label", "the number of logits")
-
-
-def _flat(x: Tensor, axes: int) -> Tensor:
-    """`x` with its first `axes` axes joined."""
-    return ops.reshape(x, (-1, *x.shape[axes:]))
 
 
 def _if_in_range(loss: Tensor, labels: Tensor, classes: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The base class of the reference models: an embedding, stacks and a head, drawn as a graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +11,19 @@ from keras import ops
 from keras_pe import arguments
 from keras_pe.backend import Tensor, distribution
 from keras_pe.keras_compat.callers import RunningClone, running_clone
-from keras_pe.keras_compat.layers import run_graph, set_own_policy, set_own_trainable
+from keras_pe.keras_compat.layers import (
+    run_graph,
+    set_own_policy,
+    set_own_trainable,
+    turn_off_remat,
+)
 from keras_pe.layers.checks import check_dense, exact_in_32_bits
 from keras_pe.layers.composite import KeepsState
 from keras_pe.layers.sharing import serialize_shared
+from keras_pe.layers.whole_model import StoresWholeModel
 from keras_pe.models.architecture import Architecture
-from keras_pe.models.batch_checks import ChecksBatches
-from keras_pe.models.cloning import is_graph
+from keras_pe.models.batch_checks import ChecksBatches, narrowing_exactly
+from keras_pe.models.cloning import cloneable_subclass, copy_attributes, is_graph
 from keras_pe.models.scoring import ScoresLogits
 from keras_pe.models.side import OPTIONAL_INPUTS, Side
 
@@ -31,7 +38,11 @@ class Parts:
     arguments: dict[str, Any]
 
 
-class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, keras.Model):
+def _taking_data(method: Callable[..., Any]) -> Callable[..., Any]:
+    return narrowing_exactly(distribution.any_batch_size(method))
+
+
+class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel, keras.Model):
     """A functional model that also takes masks, segment ids and positions in a dict.
 
     Those are not inputs of the graph, so plain calls and exports need none of them.
@@ -39,13 +50,17 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, keras.Model):
 
     _optional_inputs: tuple[str, ...] = OPTIONAL_INPUTS
 
-    fit = distribution.any_batch_size(keras.Model.fit)
-    evaluate = distribution.any_batch_size(keras.Model.evaluate)
-    predict = distribution.any_batch_size(keras.Model.predict)
-    train_on_batch = distribution.any_batch_size(keras.Model.train_on_batch)
-    test_on_batch = distribution.any_batch_size(keras.Model.test_on_batch)
-    predict_on_batch = distribution.any_batch_size(keras.Model.predict_on_batch)
+    fit = _taking_data(keras.Model.fit)
+    evaluate = _taking_data(keras.Model.evaluate)
+    predict = _taking_data(keras.Model.predict)
+    train_on_batch = _taking_data(keras.Model.train_on_batch)
+    test_on_batch = _taking_data(keras.Model.test_on_batch)
+    predict_on_batch = _taking_data(keras.Model.predict_on_batch)
     train_step = distribution.numbering_rows(keras.Model.train_step)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cloneable_subclass(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if is_graph(args) and running_clone().rewires:
@@ -55,6 +70,8 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, keras.Model):
     def __init__(self, architecture: Architecture, parts: Parts, **kwargs: Any) -> None:
         for side in parts.sides:
             side.check_width(architecture.hidden_dim)
+        if parts.head is not None and parts.arguments.get("head") is None:
+            turn_off_remat(parts.head)  # It saves nothing, and fails in mixed precision on torch.
         inputs = {side.input_name: side.new_input() for side in parts.sides}
         outputs = self._draw(parts, inputs, kwargs.get("dtype"))
         graph_inputs = inputs if len(inputs) > 1 else inputs[parts.sides[0].input_name]
@@ -84,6 +101,7 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, keras.Model):
         self._init_graph(replace(original.architecture), parts, inputs, outputs, name)
         set_own_policy(self, original.dtype_policy)
         set_own_trainable(self, original.trainable)
+        copy_attributes(original, self, clone)
 
     def _overrides(self, *methods: str) -> bool:
         """Whether a subclass has its own version of any of these."""
@@ -119,6 +137,9 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, keras.Model):
             return run_graph(self, self._graph_inputs(named), more_arguments)
 
         return distribution.on_split_batch(forward, self._as_tensors(inputs, mask))
+
+    def rematerialized_call(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return call  # Each block is recomputed by itself, which is what saves memory.
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         return super().compute_output_spec(self._graph_inputs(self._by_name(inputs)))

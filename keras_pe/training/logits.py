@@ -69,6 +69,20 @@ def is_categorical(scorer: Any) -> bool:
     return takes_class_numbers(scorer) or _name(scorer).startswith("categorical_")
 
 
+def compares_classes(metric: Any) -> bool:
+    """Whether a built-in metric takes the number of the predicted class, and not scores."""
+    is_iou = getattr(metric, "sparse_y_pred", False) and not hasattr(metric, "threshold")
+    return is_iou or isinstance(metric, keras.metrics.Accuracy)
+
+
+def judges_yes_or_no(metric: Any) -> bool:
+    """Whether a built-in metric holds scores against a threshold without naming their class."""
+    settings = {} if is_binary(metric) else metric.get_config()
+    if settings.get("multi_label") or settings.get("class_id") is not None:
+        return False
+    return is_binary(metric) or "thresholds" in settings or "num_thresholds" in settings
+
+
 def ignored_class(scorer: Any) -> int | None:
     return _function(scorer)[1].get("ignore_class")
 

@@ -28,3 +28,16 @@ def test_each_dropout_acts_in_training_only(rates):
     layer, x = built(layers.TransformerEncoder(16, 2, **rates), (2, 6, 8)), normal(2, 6, 8)
     close(layer(x), built(layers.TransformerEncoder(16, 2), (2, 6, 8))(x), 0)
     differ(layer(x, training=True), layer(x, training=True))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_no_two_rows_or_columns_of_a_mask_are_more_alike_than_independent_draws(rate):
+    def likeness(mask):
+        pairs = [np.corrcoef(m) - np.eye(len(m)) for m in (mask, mask.T)]
+        return np.abs(pairs).max()
+
+    layer, ones = Dropout(rate, seed=3), np.ones((1, 512, 512), "float32")
+    random = np.random.default_rng(0)
+    independent = max(likeness(random.random((512, 512)) < rate) for _ in range(8))
+    found = max(likeness(array(layer(ones, training=True))[0] == 0) for _ in range(8))
+    assert found < 1.25 * independent

@@ -107,11 +107,11 @@ class _Kernel:
         outputs = []
         for first, end in pairwise(edges if staged else (0, count)):
             rows, seen = ops.convert_to_tensor(indices[first:end]), end * size if staged else None
-            parts = ops.moveaxis(backend.take(queries, rows, axis=2), 2, 0)
+            parts = ops.transpose(backend.take(queries, rows, axis=2), (2, 0, 1, 3, 4))
             shared = [keys[:, :, :seen], values[:, :, :seen], mask.bias]
             shared += [mask.queries.positions, mask.keys.positions]
             outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, self.scheme))
-        joined = ops.moveaxis(ops.concatenate(outputs, 0), 0, 2)
+        joined = ops.transpose(ops.concatenate(outputs, 0), (1, 2, 0, 3, 4))
         return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length]
 
     def _block(self, queries: Tensor, rows: Tensor, *shared: Tensor) -> Tensor:

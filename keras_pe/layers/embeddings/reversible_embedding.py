@@ -4,25 +4,34 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.keras_compat.masks import set_mask
 from keras_pe.layers.base import register
-from keras_pe.layers.checks import lookup
+from keras_pe.layers.checks import exact_in_32_bits, lookup
 from keras_pe.layers.remat import Rematerialized
 from keras_pe.layers.sharing import Shareable
 from keras_pe.layers.sublayers import is_plain
+from keras_pe.layers.whole_model import StoresWholeModel
 
 
 @register
-class ReversibleEmbedding(Shareable, Rematerialized, keras.layers.ReversibleEmbedding):
+class ReversibleEmbedding(
+    Shareable, Rematerialized, StoresWholeModel, keras.layers.ReversibleEmbedding
+):
     """Keras's layer, with its arguments and weights. `reverse=True` maps vectors to logits."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.supports_masking = True
+
+    def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "iu":
+            inputs = exact_in_32_bits("inputs", inputs)
+        return super().__call__(inputs, *args, **kwargs)
 
     def apply(self, inputs: Tensor, reverse: bool = False) -> Tensor:
         """For the layer that holds this one. It skips Keras's `__call__` where it can."""
@@ -61,6 +70,9 @@ class ReversibleEmbedding(Shareable, Rematerialized, keras.layers.ReversibleEmbe
 
     def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
         super().quantize(mode, type_check=False, config=config)  # Or Keras skips a subclass.
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config()  # Or Keras would try to make one from the arguments.
 
 
 @ops.custom_gradient
