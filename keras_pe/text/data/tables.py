@@ -27,7 +27,7 @@ _TWO_FILES = "give two files, source and target, with one sentence on each line"
 
 #: A row holds two sentences, which JSON may spell with escapes, and any other columns.
 _MAX_ROW_BYTES = 2**18
-#: So many lines are looked at to learn the layout.
+#: The number of lines that are read to learn the layout.
 _HEAD = 100
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _ATTRIBUTION = re.compile(r'"?CC[- ]?(?:BY|0)\b')  # Tatoeba's third column.
@@ -126,7 +126,7 @@ def _delimiter(name: str, sample: Sequence[str]) -> str:
         try:
             for _, cells in _csv_rows(name, sample, delimiter):
                 widths.append(len(cells))
-        except ValueError:  # The rows so far count. The error comes again if this one is chosen.
+        except ValueError:  # Judge by the rows so far. Reading with this delimiter raises again.
             pass
         fits[delimiter] = widths.count(widths[0]) if widths and widths[0] > 1 else 0
     best, second, _ = sorted(fits, key=lambda delimiter: -fits[delimiter])

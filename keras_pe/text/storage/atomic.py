@@ -154,15 +154,15 @@ def _remove_outdated(folder: Path, patterns: Collection[str], prefix: str = "") 
 def _carry_over(old: Path, new: Path) -> None:
     """Move into `new` everything in `old` that `new` has no newer version of."""
     for entry in list(old.iterdir()):
-        twin = new / entry.name
-        if entry.is_dir() and not entry.is_symlink() and twin.is_dir():
-            _carry_over(entry, twin)
-        elif not os.path.lexists(twin):
-            entry.rename(twin)
-        elif entry.is_dir() and twin.is_dir() and not any(twin.iterdir()):
-            twin.rmdir()  # The user made this folder a link.
-            entry.rename(twin)
-        elif entry.is_dir() != twin.is_dir():
+        destination = new / entry.name
+        if entry.is_dir() and not entry.is_symlink() and destination.is_dir():
+            _carry_over(entry, destination)
+        elif not os.path.lexists(destination):
+            entry.rename(destination)
+        elif entry.is_dir() and destination.is_dir() and not any(destination.iterdir()):
+            destination.rmdir()  # The user made this folder a link.
+            entry.rename(destination)
+        elif entry.is_dir() != destination.is_dir():
             raise FileExistsError(f"{entry.name} is a file in one and a folder in the other")
 
 

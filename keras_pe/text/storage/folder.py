@@ -79,7 +79,7 @@ def _read_model(path: Path) -> tuple[Seq2SeqTransformer, str | None]:
         model = keras.saving.load_model(path, compile=False)
     except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError) as error:
         raise _damaged(path, str(error)) from None
-    except TypeError as error:  # Keras's word for a class that it does not know.
+    except TypeError as error:  # Keras raises this for a class that it does not know.
         raise ValueError(f"{path} cannot be loaded: {str(error)[-600:]}") from error
     if not isinstance(model, Seq2SeqTransformer):
         raise _damaged(path, f"it holds a {type(model).__name__}, not a Seq2SeqTransformer")

@@ -39,7 +39,7 @@ class Workspace:
         marker = None if shared else folder.MANIFEST
         check_place(self._out, overwrite, marker)
         with self._locked():
-            shutil.rmtree(self._stage, ignore_errors=True)  # A killed run leaves it.
+            shutil.rmtree(self._stage, ignore_errors=True)  # Left over if a run was killed.
             with new_folder(
                 self._out, overwrite, marker=marker, within=self._stage
             ) as self._staging:

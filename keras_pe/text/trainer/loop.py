@@ -109,7 +109,7 @@ class _Run:
         self.counters = Counters()
         self.best_weights: list[np.ndarray] = []
         self.logs: dict[str, float] = {}
-        # The counters are the clock, so that it survives a restart and all processes agree on it.
+        # Elapsed time is read from the counters, which are saved and the same in all processes.
         self.budget = Budget(plan.steps, plan.seconds, clock=lambda: self.counters.seconds)
         self.origin: float | None = plan.started
         if checkpoint and (saved := checkpoint.load([tuple(v.shape) for v in self.variables])):
@@ -142,7 +142,7 @@ class _Run:
                 callbacks.on_epoch_begin(counters.validations)
             callbacks.on_train_batch_begin(counters.losses[1])
             pending = self.steps.train(batch, learning_rate(before, self.plan.peak_rate))
-            upcoming = next(stream)  # While the device works.
+            upcoming = next(stream)  # Prepared while the device runs the step.
             loss = float(pending)
             if not math.isfinite(loss):
                 where = f"at step {budget.step + 1}"
@@ -172,9 +172,9 @@ class _Run:
         return None
 
     def _count(self, tokens: int, loss: float, interrupted: bool) -> tuple[bool, bool]:
-        """Books a step. Returns whether any process was interrupted, and told to stop."""
+        """Counts a step. Returns whether any process got Ctrl-C, and whether a callback stopped."""
         counters, now = self.counters, time.monotonic()
-        if self.origin is None:  # Preparing and compiling a second time are not charged.
+        if self.origin is None:  # After resuming, preparing and compiling use up no time budget.
             self.origin = now - counters.seconds
         news = np.array([now - self.origin, interrupted, self.model.stop_training], "float64")
         news = self.devices.gather(news)

@@ -187,13 +187,13 @@ def train_prepared(
         weights = model.get_weights()
     if stopped:
         logger.warning(f"Training stopped early: {stopped}. The best weights so far are kept.")
-    # The twin is in float32 on one device, and has no optimizer, which is twice the model's size.
+    # The saved copy is float32, on one device, and without the optimizer's large state.
     with _precision("float32"):
-        twin = recipe.model(size)
-    twin.set_weights(weights)
+        copy = recipe.model(size)
+    copy.set_weights(weights)
     lengths = data.pairs.lengths[:, 0]
     ratio = round(batches.target_tokens / int(np.sum(lengths, dtype="int64")), 3)
-    return Translator(twin, data.tokenizer, int(lengths.max()), ratio), stopped
+    return Translator(copy, data.tokenizer, int(lengths.max()), ratio), stopped
 
 
 @contextmanager
