@@ -56,7 +56,7 @@ def _generate_function(model: keras.Model, **options: Any) -> Callable[..., Any]
 
 
 class _AppendingCache(KeyValueCache):
-    """It grows by one slot in each step, so that the caller needs no limit."""
+    """A cache that grows by one slot in each step, so that the caller needs no limit."""
 
     def update(self, keys: Tensor, values: Tensor) -> Pair:
         parts = zip(self.pair, (keys, values), strict=True)

@@ -8,17 +8,18 @@ from keras_pe import backend
 from keras_pe.backend import Tensor
 
 IMPOSSIBLE = float("-inf")
-_FEW = 2**15  # Eagerly, so many logits are searched quicker than they are grouped.
+#: In an eager step, up to this many logits are quicker to search directly than in groups.
+_MAX_UNGROUPED = 2**15
 
 
 def best_tokens(logits: Tensor, k: int, barred: int | None) -> tuple[Tensor, Tensor]:
     """The `k` highest of `(rows, vocabulary)` logits, other than that of `barred`, and their ids.
 
-    Only the `k` groups of ids with the highest maxima can hold them.
+    The vocabulary is cut into groups, and only the `k` groups with the highest maxima are searched.
     """
     rows, size = logits.shape
     width = _group_width(size)
-    if size < 4 * k * width or (not backend.COMPILES and rows * size <= _FEW):
+    if size < 4 * k * width or (not backend.COMPILES and rows * size <= _MAX_UNGROUPED):
         return backend.top_k(without(logits, barred), k)
     if size % width:
         logits = ops.pad(logits, ((0, 0), (0, -size % width)), constant_values=IMPOSSIBLE)
@@ -53,5 +54,5 @@ def pick(values: Tensor, indices: Tensor) -> Tensor:
 
 @cache
 def _group_width(size: int) -> int:
-    """Near 64. A divisor needs no padding, and a multiple of 8 fills vector registers."""
+    """A width near 64, if possible a divisor of `size` (no padding) and a multiple of 8 (SIMD)."""
     return min(range(32, 129), key=lambda n: (size % n != 0, n % 8 != 0, abs(n - 64)))

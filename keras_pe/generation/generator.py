@@ -193,7 +193,7 @@ def _in_order(results: Iterable[Result], rows: int, best: int) -> tuple[np.ndarr
     for indices, (tokens, part_scores, failed) in results:
         _check_finite(failed)
         scores[indices] = part_scores[:, :best]
-        # With fewer possible hypotheses than were asked for, the rest are empty.
+        # If fewer hypotheses exist than were asked for, the others have no tokens.
         tokens = np.where(np.isfinite(scores[indices])[..., None], tokens[:, :best], -1)
         parts.append((indices, tokens[..., : (tokens >= 0).sum(-1).max()]))
     tokens = np.full((rows, best, max((p.shape[-1] for _, p in parts), default=0)), -1, "int32")

@@ -32,7 +32,7 @@ class Progress(NamedTuple):
 
 
 def as_logits(outputs: Tensor, from_logits: bool | None) -> Tensor:
-    """The head's outputs as float32 logits. With None, probabilities are known by their sum."""
+    """The head's outputs as float32 logits. `from_logits` is as in `Generator`."""
     tolerance = 1e-2 if "float16" in backend.dtype_of(outputs) else 1e-4
     x = ops.cast(outputs, "float32")
     if from_logits is not None:
@@ -66,7 +66,7 @@ def next_tokens(
         result = "logits_processor(...)"
         arguments.shape(result, logits.shape, sequences=sequences, vocabulary=vocabulary)
 
-    # Scores that nobody reads need no normalizing.
+    # If no score is returned or compared, the logits need not be normalized.
     scored = options.return_scores or options.num_beams > 1
     total = backend.logsumexp(logits) if scored else backend.max_or_nan(logits)
     if options.logits_processor is not None:  # It may bar every token, which ends the row.
@@ -81,7 +81,7 @@ def next_tokens(
         ids = _sample(logits, read_uniforms(), options, settings)[:, None]
         best = pick(logits, ids)
     else:
-        # Each beam's best tokens, with some to spare for end tokens, hold the best of all.
+        # Each beam offers enough tokens to fill all beams even if its best ones are end tokens.
         count = 1 if options.num_beams == 1 else options.num_beams + max(len(ends), 1)
         best, ids = best_tokens(logits, min(count, vocabulary), pad)
     return best - total[:, None], ids, broken

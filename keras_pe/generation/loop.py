@@ -47,7 +47,7 @@ class State(NamedTuple):
     next_slot: int | Tensor  #: Where all rows store their next keys and values.
     visible: Tensor  #: The slots that each beam sees, `(batch, beams, slots)`.
     pairs: list[Any]
-    failed: Tensor  #: Rows that met a NaN, `(batch,)`.
+    failed: Tensor  #: Rows whose logits were not finite, `(batch,)`.
 
     @property
     def results(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,8 +78,8 @@ class Loop:
     def start(self, request: Request) -> tuple[Prefill, State]:
         """Reads source and prompt in one pass each.
 
-        The first step reads the prompt's last token again. So tokens are chosen in one place only,
-        and XLA drops the pass over a lone start token, both of which shorten compiling.
+        No token is chosen here: the first `advance` reads the prompt's last token again. That
+        shortens compiling, and lets XLA drop this pass if the prompt is only a start token.
         """
         beams, real, given = self.options.num_beams, request.prompt_mask, request.positions
         context = () if self.encode is None else self.encode(*request.source)
@@ -87,29 +87,32 @@ class Loop:
         order = resolve_positions(None, padding_mask=real)
         positions = order if given is None else resolve_positions(None, positions=given)
         cache = DecodingCache(positions, positions, order, order, prompt_mask=real)
-        kept = 0 if real.shape[1] == 1 else backend.size(real, 1)  # Slots that hold the prompt.
-        if backend.COMPILES or kept:
+        prompt_slots = 0 if real.shape[1] == 1 else backend.size(real, 1)
+        if backend.COMPILES or prompt_slots:
             self._feed(request.prompt, cache, context)
 
         slots, steps = backend.arange(ops.shape(real)[1]), ops.shape(request.uniforms)[1]
         last = ops.max(backend.where(real, slots, 0), axis=1, keepdims=True)
-        # A row that is done goes on computing, so it must stay within its own positions.
-        later = ops.minimum(
+        # The step that writes each slot after the prompt.
+        # A finished row is still computed, so its positions must stop at its own limit.
+        slot_steps = ops.minimum(
             backend.arange(steps * beams) // beams, ops.maximum(request.limits[:, None] - 1, 0)
         )
-        key_order = ops.concatenate([order[:, :kept], pick(order, last) + later], 1)
+        key_order = ops.concatenate([order[:, :prompt_slots], pick(order, last) + slot_steps], 1)
         if given is not None:
-            given = ops.concatenate([positions[:, :kept], _continued(cache, last, later)], 1)
+            given = ops.concatenate(
+                [positions[:, :prompt_slots], _step_positions(cache, last, slot_steps)], 1
+            )
         masks = tuple(get_mask(x) if ops.is_tensor(x) else None for x in context)
         prefill = Prefill(context, masks, [c.pair for _, c in cache.layers], key_order, given)
 
-        earlier = (real & (slots < last))[:, :kept]
-        seen = ops.concatenate([earlier, ops.zeros_like(later, dtype="bool")], axis=1)
+        earlier = (real & (slots < last))[:, :prompt_slots]
+        seen = ops.concatenate([earlier, ops.zeros_like(slot_steps, dtype="bool")], axis=1)
         return prefill, State(
             begin(pick(request.prompt, last), request.limits, beams, steps),
-            ops.convert_to_tensor(kept, "int32") if backend.COMPILES else kept,
+            ops.convert_to_tensor(prompt_slots, "int32") if backend.COMPILES else prompt_slots,
             ops.stack([seen] * beams, axis=1),
-            [own.reserve(kept, steps * beams).pair for own, _ in cache.layers],
+            [own.reserve(prompt_slots, steps * beams).pair for own, _ in cache.layers],
             ops.zeros_like(request.limits, dtype="bool"),
         )
 
@@ -180,8 +183,11 @@ def _progress(request: Request, search: Search) -> Progress:
     )
 
 
-def _continued(prompt: DecodingCache, last: Tensor, steps: Tensor) -> Tensor:
-    """The position of the token that each step feeds: the prompt's last, then past its highest."""
+def _step_positions(prompt: DecodingCache, last: Tensor, steps: Tensor) -> Tensor:
+    """The position of the token that each step feeds, where the caller gave those of the prompt.
+
+    Step 0 feeds the prompt's last token. Later steps count on from the prompt's highest position.
+    """
     positions, real = prompt.positions, prompt.prompt_mask
     steps, final = ops.cast(steps, positions.dtype), pick(positions, last)
     if len(positions.shape) == 3:

@@ -13,7 +13,7 @@ MAX_NEW_TOKENS = 65_536
 
 
 class Settings(NamedTuple):
-    """The options that reach the compiled loop as float32 scalars, and so change freely."""
+    """The options that enter the loop as float32 scalars, so new values need no compiling."""
 
     temperature: Tensor
     top_p: Tensor
@@ -104,7 +104,7 @@ class SearchOptions:
 
     @property
     def can_bar_all(self) -> bool:
-        """Whether a hypothesis may be left with no token to go on with."""
+        """Whether the rules might bar every token for a hypothesis."""
         rules = self.no_repeat_ngram_size, self.suppress_tokens, self.logits_processor
         return any(rules)
 
@@ -113,7 +113,7 @@ class SearchOptions:
         return Settings(*(np.array(1 if value is None else value, "float32") for value in values))
 
     def without_settings(self) -> "SearchOptions":
-        """The same for all options that one compiled loop can serve."""
+        """The key of the compiled loop: these options, with fixed values for the `Settings`."""
         sampling, rule = self.samples, self.logits_processor
         if rule is not None and not isinstance(rule, Hashable):
             rule = partial(rule)  # It may have changed since the last call, so it compiles anew.

@@ -10,6 +10,8 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.layers.checks import ValueChecks, boolean_mask, check_dense, exact_in_32_bits
 
+_ANY_RANK = range(32)
+
 
 class Rows(list[np.ndarray]):
     """Rows of token ids from which the padding has been taken out."""
@@ -69,23 +71,26 @@ def token_rows(
     return result
 
 
-def array_sources(sources: Any, pad: int | None) -> ArraySources:
+def array_sources(sources: Any, pad: int | None, may_be_tokens: bool = True) -> ArraySources:
     """Arrays, a dict or tuple of arrays, or a list with an array for each row.
 
-    Token ids come with a mask, and lists of them are padded on the right to one length.
+    If `may_be_tokens`, rows of integers are taken for token ids. They get a mask, and are padded
+    on the right to one length.
     """
     if isinstance(sources, ArraySources):
         return sources
     if _is_structure(sources):
-        arrays = [np.asarray(_on_host(x)) for x in _leaves(sources)]
-        if len(counts := {x.shape[:1] for x in arrays}) != 1 or () in counts:
-            shapes = [x.shape for x in arrays]
-            raise ValueError(f"All sources need the batch as their first axis. Received: {shapes}")
+        arrays = [_arrays("sources", x, _ANY_RANK) for x in _leaves(sources)]
+        if len(set(counts := list(map(len, arrays)))) != 1:
+            raise ValueError(
+                f"All sources need the batch as their first axis. Received {counts} rows."
+            )
         template = _map_leaves(lambda _: 0, sources)
         rows = [keras.tree.pack_sequence_as(template, row) for row in zip(*arrays, strict=True)]
         return ArraySources([(row, None) for row in rows])
-    rows = _arrays("sources", sources, ranks=range(32))
-    if not all(row.ndim == 1 and (row.dtype.kind in "iu" or not row.size) for row in rows):
+    rows = _arrays("sources", sources, _ANY_RANK)
+    integers = all(row.ndim == 1 and (row.dtype.kind in "iu" or not row.size) for row in rows)
+    if not (may_be_tokens and integers):
         return ArraySources([(row, None) for row in rows])
     ids, mask = pad_rows(rows, max(map(len, rows), default=0), pad or 0, "int64")
     mask = mask if pad is None else mask & (ids != pad)

@@ -13,7 +13,7 @@ from keras_pe.layers.attention.cache import KeyValueCache
 
 
 class RunningBatch:
-    """`indices` says which of the caller's rows it holds."""
+    """The state of some rows between steps. `indices` says which of the caller's rows they are."""
 
     def __init__(self, loop: Loop, indices: np.ndarray, request: Request) -> None:
         self.loop, self.indices, self._source_shapes = loop, indices, _source_shapes(request)
@@ -45,14 +45,14 @@ class RunningBatch:
         self.state = state._replace(pairs=pairs)
         return self
 
-    def takes(self, request: Request) -> bool:
-        """Whether those rows can join. What `encode` returns cannot be padded."""
+    def can_add(self, request: Request) -> bool:
+        """Whether the sources have equal shapes, since what `encode` returns cannot be padded."""
         return _source_shapes(request) == self._source_shapes
 
     def add_rows(self, other: "RunningBatch") -> None:
-        """Lines the slots of both batches up, so that their next tokens go to the same slot."""
+        """Appends the rows of `other`, shifting slots so that all rows write to the same one."""
         batches = self, other
-        # Rows that have left may have been the only ones to see the oldest slots.
+        # The oldest slots are dropped if no remaining row attends to them.
         seen = [backend.to_numpy(ops.any(b.state.visible, axis=(0, 1))) for b in batches]
         used = max(b.state.next_slot - int(s.argmax()) for b, s in zip(batches, seen, strict=True))
         width = max(b.request.prompt.shape[1] for b in batches)
@@ -73,7 +73,7 @@ class RunningBatch:
             aligned.append((request, prefill, state._replace(visible=visible, pairs=[])))
         self.request, self.prefill, state = keras.tree.map_structure(_joined, *aligned)
         pairs = [ours.add_rows(theirs, used).pair for ours, theirs in zip(*caches, strict=True)]
-        # A place that holds no token is marked by -1, where `_joined` has put 0.
+        # Tokens are padded with -1 and `_joined` pads with 0, so they are shifted by one for it.
         found = [b.state.search for b in batches]
         live, finished = (
             part._replace(tokens=_joined(*(s[i].tokens + 1 for s in found)) - 1)

@@ -24,10 +24,10 @@ from keras_pe.generation.running import RunningBatch
 
 #: The most rows and the most sequences (rows times beams) in a batch. They bound memory.
 MAX_ROWS, MAX_SEQUENCES = 256, 1024
-#: So many sequences keep a CPU core busy, so larger batches are split between two threads.
+#: This many sequences keep a CPU core busy. Larger batches are split between two threads.
 _SEQUENCES_PER_THREAD, _THREADS = 64, 2
 _SHORTEST = 16
-#: The share of finished rows that pays for copying the caches of the others.
+#: Dropping rows copies the caches of the others, so it waits until this share is finished.
 _WORTH_DROPPING = 0.2
 
 #: The indices of some rows, and their tokens, their scores and whether they met a NaN.
@@ -120,8 +120,9 @@ class Scheduler:
         return results
 
     def _may_join(self, running: RunningBatch, indices: np.ndarray, count: int) -> bool:
-        """The first row is the longest, so it has the shapes of its whole batch."""
-        return 2 * len(running) <= count and running.takes(self.request(indices[:1], 1))
+        """Whether a waiting batch can be added to `running` once that is at most half its size."""
+        # The first row is the longest, so it has the shapes of its whole batch.
+        return 2 * len(running) <= count and running.can_add(self.request(indices[:1], 1))
 
     def _start(self, loop: Loop, waiting: deque[tuple[np.ndarray, int]]) -> RunningBatch:
         indices, count = waiting.popleft()

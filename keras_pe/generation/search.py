@@ -73,7 +73,7 @@ def beam_step(
     tokens = _appended(pick(search.live.tokens, parents), ids, search.steps)
     ends = _is_end(ids, options)
 
-    # Only a candidate that earned a place in the beam may finish.
+    # Only the best `beams` candidates may finish.
     finishes = (ends | (length >= limits)[:, None]) & going
     scores = where(finishes, _penalized(totals, length, length_penalty), IMPOSSIBLE)
     pools = [search.finished, Hypotheses(tokens[:, :beams], scores[:, :beams])]
@@ -87,11 +87,12 @@ def beam_step(
     totals, kept = top_k(where(ends, IMPOSSIBLE, totals), beams)
     best = totals[:, :1]
     if options.early_stopping:
-        # Or a few early ends would cut short a better hypothesis that is still going.
+        # Wait for a live hypothesis that scores better so far than every finished one.
         ahead = _penalized(best, length, length_penalty)[:, 0] <= scores[:, 0]
         settled = (scores[:, -1] > IMPOSSIBLE) & ahead
     else:
-        # Sums only fall, so a live hypothesis does best at the length that the penalty favours.
+        # A sum of log-probabilities only falls. So the most that a live hypothesis can score is
+        # its present sum at the length that the penalty favours.
         favoured = where(length_penalty > 0, limits, length + (not options.can_bar_all))
         needed = scores[:, (options.num_return_sequences or 1) - 1]
         settled = _penalized(best, favoured, length_penalty)[:, 0] <= needed

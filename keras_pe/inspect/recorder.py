@@ -20,7 +20,7 @@ from keras_pe.layers.masks import RestoreMask
 from keras_pe.models import Seq2SeqTransformer
 from keras_pe.models.sequence_layout import SequenceLayout
 
-#: Attention keeps the heads of these apart. Textbooks show them at the full width.
+#: Attention has these as `(batch, length, heads, dim)`. The trace merges the last two axes.
 _FULL_WIDTH = ("queries", "keys", "values", "joined heads")
 
 
@@ -80,7 +80,7 @@ class Recorder:
         self._open.append(layer)
         try:
             outputs = call()
-            # The models' dropout is worth a step only when it drops something.
+            # Dropout that changed nothing repeats an earlier step, and so is left out.
             start = 0 if isinstance(layer, Dropout) else start
             return self._add_all(self._path(), "output", outputs, start)
         finally:
@@ -91,7 +91,7 @@ class Recorder:
         return "/".join(layer.name for layer in self._open[in_model:])
 
     def _add_all(self, path: str, label: str, tensors: Any, start: int) -> Any:
-        """Adds `tensors`, but for those that are among the steps from `start` on already."""
+        """Adds a step for each tensor, unless a step from `start` on has the same value."""
         replaced, earlier = {}, range(len(self.steps) - 1, start - 1, -1)
         leaves = keras.tree.flatten_with_path(tensors)
         if isinstance(tensors, dict):  # Keras sorts the keys.

@@ -1,4 +1,4 @@
-"""Pictures of position schemes, drawn from their three hooks."""
+"""Pictures of position schemes, drawn from the hooks that need no data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -99,6 +99,8 @@ class _View:
         if scheme is None or not (scheme.acts_on_embeddings or scheme.acts_in_attention):
             arguments.refuse("scheme", position, "a position scheme or the name of one")
         self.title = type(scheme).__name__
+        if not any(map(scheme.has_hook, ("encode", "transform", "score_bias"))):
+            raise ValueError(f"What {self.title} does depends on the data. Use `plot_attention`.")
         self.is_bias = not scheme.acts_on_embeddings and not scheme.has_hook("transform")
         own_length = scheme.fixed_length or getattr(scheme, "sequence_length", None)
         self.length: int = length or own_length or 100
@@ -118,7 +120,7 @@ class _View:
             scheme = type(scheme).from_config(scheme.get_config())
             scheme.build(shape)
         self.scheme: PositionScheme = scheme
-        self._positions = ops.arange(self.length, dtype="int32")[None]
+        self._positions = scheme.coordinates(ops.arange(self.length, dtype="int32")[None])
 
     def vectors(self) -> np.ndarray:
         """`(length, width)`."""

@@ -144,7 +144,11 @@ class Seq2SeqTransformer(GenerativeModel):
 
     @property
     def _pads_sources(self) -> bool:
-        """In a grid every token has its place, and a caller's embedding may mix in padding."""
+        """Whether the scheduler may change the padding of sources.
+
+        It may not for a grid, where each token has a fixed place, or for a caller's embedding,
+        which might read the padding.
+        """
         scheme, has_table = self.encoder.position, isinstance(self.source_embedding, TokenEmbedding)
         return has_table and (scheme is None or scheme.fixed_length is None)
 
@@ -163,9 +167,9 @@ class Seq2SeqTransformer(GenerativeModel):
             sources = check_rows(source, token_rows("token_ids", token_ids, pad, mask, positions))
         if not self._pads_sources or "encoder_positions" in given:
             if isinstance(self.input[source.input_name], list | tuple):
-                token_ids = tuple(token_ids)  # Several inputs, where a list would be rows.
+                token_ids = tuple(token_ids)  # A tuple holds inputs, and a list holds rows.
             named = {source.input_name: token_ids, **given}
-            sources = array_sources(named if given else token_ids, source.layout.pad_token_id)
+            sources = array_sources(named if given else token_ids, pad, source.reads_tokens)
 
         prefix = options.pop("prefix", None)
         prefixes = token_rows("prefix", [[]] * len(sources) if prefix is None else prefix, pad)

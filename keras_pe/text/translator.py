@@ -86,14 +86,14 @@ class Translator:
         """The ids of `line`, and those of its translation, with the end token if it came."""
         if not isinstance(line, str) or not (source := self._encode(1, line)):
             arguments.refuse("line", line, "a sentence")
-        self.model.generator.loop(num_beams=num_beams)  # Checks it.
+        self.model.generator.loop(num_beams=num_beams)  # Refuses a bad `num_beams`.
         [target] = self._search([source], num_beams)
         return source, [int(i) for i in target if i != PAD_ID]
 
     def _sources(self, lines: Iterable[str], num_beams: int) -> Iterator[list[int]]:
         if isinstance(lines, str):
             arguments.refuse("lines", lines, "a list of strings, such as [text]")
-        self.model.generator.loop(num_beams=num_beams)  # Checks it before any line is read.
+        self.model.generator.loop(num_beams=num_beams)  # Refuses a bad value before any reading.
         return (self._encode(number, line) for number, line in enumerate(lines, 1))
 
     def _translate_all(

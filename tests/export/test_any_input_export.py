@@ -46,8 +46,16 @@ def check_export(model, inputs, folder):
     else:
         import tensorflow as tf
 
-        model.export(folder / "model", verbose=False)
-        outputs = tf.saved_model.load(str(folder / "model")).serve(inputs).numpy()
+        options = {}
+        if BACKEND == "jax" and "boxes" in str(model.input):
+            # Keras would take the lengths of the words and of the boxes to be unrelated.
+            axes = keras.tree.map_structure(
+                lambda x: "b, t" if x is TARGET else "b, s, ...", inputs
+            )
+            options["jax2tf_kwargs"] = {"polymorphic_shapes": [axes]}
+        model.export(folder / "model", verbose=False, **options)
+        loaded = tf.saved_model.load(str(folder / "model"))
+        outputs = loaded.serve(inputs).numpy()
     close(outputs, expected, 1e-4)
 
 

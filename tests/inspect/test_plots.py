@@ -10,6 +10,7 @@ from matplotlib import pyplot
 import keras_pe as pe
 from keras_pe.text.trainer.loop import Progress
 from tests.helpers import built, close, documented_scheme
+from tests.schemes import Distance, Relative
 
 once = pytest.mark.once
 mpl.use("agg")
@@ -124,3 +125,10 @@ def test_bad_input_is_named_and_leaves_no_figure(plot, arguments, message):
     with pytest.raises(ValueError, match=message):
         getattr(pe.inspect, plot)(*arguments)
     assert not pyplot.get_fignums()
+
+
+def test_schemes_with_several_axes_or_with_hooks_that_need_data():
+    [line] = pe.inspect.plot_decay(Distance(), length=5).lines
+    assert line.get_ydata().tolist() == [-4, -2, 0, -2, -4]
+    with pytest.raises(ValueError, match="plot_attention"):
+        pe.inspect.plot_decay(Relative())

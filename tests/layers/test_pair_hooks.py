@@ -9,25 +9,7 @@ from keras_pe.layers.attention import kernel
 from tests import reference
 from tests.generation.tools import varied
 from tests.helpers import array, built, close, gradients, normal
-
-
-class Relative(pe.layers.PositionScheme):
-    """It caps the scores, and uses a learned vector for keys and for values, times distance."""
-
-    def build(self, queries_shape):
-        self.vectors = self.add_weight(shape=(2, queries_shape[-1]))
-
-    def distances(self, query_positions, key_positions):
-        offsets = ops.expand_dims(query_positions, (1, 3)) - ops.expand_dims(key_positions, (1, 2))
-        return ops.cast(offsets, "float32") / 4
-
-    def transform_scores(self, scores, queries, query_positions, key_positions):
-        slopes = ops.sum(queries * self.vectors[0], axis=-1, keepdims=True)
-        return 3 * ops.tanh(scores / 3) + slopes * self.distances(query_positions, key_positions)
-
-    def value_bias(self, weights, query_positions, key_positions):
-        distances = self.distances(query_positions, key_positions)
-        return ops.sum(weights * distances, axis=-1, keepdims=True) * self.vectors[1]
+from tests.schemes import Relative
 
 
 @pytest.fixture(autouse=True)

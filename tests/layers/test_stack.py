@@ -36,6 +36,7 @@ def test_a_stack_equals_its_blocks_in_numpy(options):
     built(stack, X.shape, *[SOURCE.shape] * stack.causal)
     outputs = stack(X, *sources, MASK)
     assert array(get_mask(outputs)).tolist() == MASK.tolist()
+    close(stack(X, *sources, mask=MASK), outputs)
     for row, real in enumerate(MASK):
         expected = by_hand(stack, X[row, real], *(source[row] for source in sources))
         close(array(outputs)[row, real], expected)

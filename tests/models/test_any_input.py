@@ -72,6 +72,16 @@ def test_frames_as_a_list_or_with_a_mask_of_their_own():
     differ(model.generate(noisy, **options)[1], expected)
 
 
+def test_integers_are_left_to_the_embedding_model_which_makes_their_mask():
+    words = keras.layers.Embedding(9, 8, mask_zero=True)
+    front = keras.Sequential([keras.Input((None,), dtype="int32"), words])
+    model = varied(pe.models.Seq2SeqTransformer, source_embedding=front)
+    data = np.array([[3, 4, 5], [6, 0, 0]])
+    tokens, scores = model.generate(data, 3, end_token_id=None, return_scores=True)
+    inputs = {"encoder_inputs": data, "decoder_token_ids": fed(TARGET[:2, :1], tokens)}
+    check_scores(model(inputs), tokens, scores)
+
+
 def test_sources_that_do_not_fit_are_refused():
     front, data = fields()
     model = pe.models.Seq2SeqTransformer(**SIZE, source_embedding=front)

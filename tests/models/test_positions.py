@@ -8,20 +8,11 @@ import keras_pe as pe
 from tests import reference
 from tests.generation.tools import check_scores, fed, varied
 from tests.helpers import array, built, close, differ, normal
+from tests.schemes import Distance
 
 IDS = np.array([[1, 5, 6, 7], [1, 9, 4, 3]])
 TIMES = np.array([[0, 0.5, 0.75, 4.25], [2, 2.125, 3.5, 3.75]], "float32")
 POINTS = np.array([[[0, 0], [1, 2], [0, 1], [1, 0]], [[1, 1], [0, 2], [0, 0], [1, 2]]], "int32")
-
-
-class Distance(pe.layers.PositionScheme):
-    """Scores fall with the distance between two points of a plane."""
-
-    num_axes = 2
-
-    def score_bias(self, query_positions, key_positions, num_heads):
-        offsets = ops.expand_dims(query_positions, 2) - ops.expand_dims(key_positions, 1)
-        return -ops.expand_dims(ops.sum(ops.abs(ops.cast(offsets, "float32")), -1), 1)
 
 
 @pytest.mark.parametrize("position", ["sine", "rotary"])
@@ -97,5 +88,8 @@ def test_the_positions_of_a_source_reach_fit_and_generate():
         "decoder_token_ids": fed(IDS[:, :1], tokens),
     }
     check_scores(model(inputs), tokens, scores)
+    ragged = [IDS[0], IDS[1, :2]], [points[0], points[1, :2]]
+    options = {"positions": ragged[1], "end_token_id": None, "return_scores": True}
+    close(model.generate(ragged[0], 3, **options)[1][0], scores[0])
     model.compile("sgd")
     close(model.fit(inputs, tokens, verbose=0).history["loss"][0], -scores.mean(), 1e-4)

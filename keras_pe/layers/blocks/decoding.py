@@ -9,7 +9,7 @@ from keras_pe.layers.masks import padding_of
 
 
 class _Running(threading.local):
-    """The arguments of the running `decode`. So the `call` of a subclass need not pass them on."""
+    """Holds the arguments of `decode`, so that the `call` of a subclass need not pass them on."""
 
     cache: DecodingCache | None = None
     source_padding: Tensor | None = None

@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
-from keras_pe.keras_compat.masks import get_mask, set_mask
+from keras_pe.keras_compat.masks import set_mask
 from keras_pe.layers.base import register
 from keras_pe.layers.blocks.block import check_sequence
 from keras_pe.layers.blocks.decoder import TransformerDecoder
@@ -16,7 +16,7 @@ from keras_pe.layers.blocks.encoder import TransformerEncoder
 from keras_pe.layers.blocks.norms import make_norm
 from keras_pe.layers.blocks.options import BlockOptions
 from keras_pe.layers.composite import CompositeLayer
-from keras_pe.layers.masks import first_given
+from keras_pe.layers.masks import padding_of
 from keras_pe.layers.positions.add_positions import AddPositions
 from keras_pe.layers.positions.registry import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
 from keras_pe.layers.sharing import serialize_shared
@@ -132,7 +132,7 @@ class TransformerStack(Decodes, CompositeLayer):
         given = {name: value for name, value in given.items() if value is not None}
         if self.causal and RUNNING.cache is not None:
             return self._decoding_step(inputs, encoder_sequence, **given)
-        padding = first_given(given.get(self.padding_name), get_mask(inputs))
+        padding = padding_of(inputs, given.get(self.padding_name), given.pop("mask", None))
         if encoder_sequence is not None:
             given["encoder_sequence"] = encoder_sequence
         # Omit `training` while building a functional graph, so that Keras supplies it later.
@@ -197,7 +197,7 @@ class TransformerStack(Decodes, CompositeLayer):
         for name in set(_CACHES) & set(given):
             given[name] = keras.KerasTensor((inputs.shape[0], *given[name].shape[2:]))
         x, *rest = keras.tree.flatten(self.blocks[0].compute_output_spec(inputs, **given))
-        if (padding := given.get(self.padding_name)) is not None:
+        if (padding := given.get(self.padding_name, given.get("mask"))) is not None:
             set_mask(x, keras.KerasTensor(padding.shape, "bool"))
         shapes = [(y.shape[0], self.num_layers, *y.shape[1:]) for y in rest]
         return (x, *(keras.KerasTensor(shape, x.dtype) for shape in shapes)) if rest else x
