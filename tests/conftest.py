@@ -22,6 +22,15 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from number I on")
+
+
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("shard").split("/"))
+    items[:] = items[index::count]
+
+
 @pytest.fixture(autouse=True)
 def clean_keras():
     keras.utils.set_random_seed(0)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import keras_pe as pe
-from keras_pe.cli import main
 from tests.helpers import BACKEND, DATA, SIZE, close, code_blocks, python, randomize
+from tests.shell import run_command, shell_commands
 
 FOLDER = DATA / "format_1" / "translator"
 LINES = ["the dog bites the man", "the big cat finds the small mouse", "the man bites the dog"]
@@ -27,7 +27,9 @@ def test_the_documented_examples_translate_without_keras_pe(
     format, marker, beams, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    assert main(["export", str(FOLDER), "exported", "--format", format]) == 0
+    shutil.copytree(FOLDER, "model")
+    [command] = [c for c in shell_commands("docs/export.md") if ("onnx" in c) == (format == "onnx")]
+    run_command(command)
     program = documented(marker) + f"\nimport json; print(json.dumps(translate({LINES!r})))"
     absent = ["keras_pe"] + (["keras", "tensorflow", "torch", "jax"] if format == "onnx" else [])
     outputs = json.loads(python(program, without=absent).splitlines()[-1])
