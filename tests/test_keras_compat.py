@@ -212,8 +212,8 @@ def test_without_autocast():
     class Reader(Parent):
         def call(self, x):
             with layers.without_autocast():
-                inside = ops.convert_to_tensor(self.gain)
-            return inside, ops.convert_to_tensor(self.gain)
+                inside = self.gain * 1
+            return inside, self.gain * 1
 
     found = Reader(dtype="mixed_float16")(X)
     assert [keras.backend.standardize_dtype(x.dtype) for x in found] == ["float32", "float16"]
@@ -289,6 +289,15 @@ def test_compiled_metrics():
     assert training.compiled_metrics(model, X[:, :2], X[:, :2]) == []
     model.compile("sgd", "mse", metrics=[first], weighted_metrics=[second])
     assert training.compiled_metrics(model, X[:, :2], X[:, :2]) == [(first, False), (second, True)]
+
+
+def test_for_any_backend():
+    model = graph()
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.5)), "mse")
+    config = training.for_any_backend(model.get_compile_config())
+    assert "torch" not in str(config)
+    optimizer = keras.saving.deserialize_keras_object(config)["optimizer"].inner_optimizer
+    assert type(optimizer) is type(model.optimizer.inner_optimizer)
 
 
 def test_wrapped_function():

@@ -108,6 +108,11 @@ def _refuse_second_draw() -> None:
             )
 
 
+def checkpoint(function: Callable[..., tuple[Any, Any]], *floats: Tensor) -> tuple[Any, Any]:
+    # A variable would get its gradient twice: as an argument, and as one that `function` reads.
+    return PORTABLE["checkpoint"](function, *map(tf.convert_to_tensor, floats))
+
+
 def map_rows(
     apply: Callable[..., Tensor], rows: Tensor, common: list[Tensor], calls_layer: bool
 ) -> Tensor:

@@ -30,6 +30,15 @@ def wrapped_function(scorer: Any) -> tuple[Any, dict[str, Any]]:
     return function, dict(getattr(scorer, "_fn_kwargs", {}))
 
 
+def for_any_backend(config: Any) -> Any:
+    """A compile config without the names of torch's own optimizers, which Keras saves there."""
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
+        return {**config, "module": "keras.optimizers", "registered_name": None}
+    return {key: for_any_backend(value) for key, value in config.items()}
+
+
 def next_batches(model: keras.Model, batches: Iterator[Any]) -> list[Any]:
     """What one call of the model's `train_function`, or its like, would take from `batches`."""
     # From Keras 3.16 on, JAX gets the batches of one execution as a single item.

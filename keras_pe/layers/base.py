@@ -1,5 +1,6 @@
 """The base class of every keras_pe layer."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,11 @@ from keras_pe.layers.whole_model import StoresWholeModel
 register = keras.saving.register_keras_serializable(package="keras_pe")
 
 _POSITION_ARGUMENTS = ("positions", "start_index")
+#: Private methods of KerasHub's layers that its users override. Nothing here would call them.
+_KERAS_HUB_METHODS = frozenset(
+    """_apply_rotary_pos_emb _compute_cos_sin_embedding _compute_positions _get_inverse_freq
+    _get_yarn_inverse_freq _get_alibi_bias _get_slopes _compute_self_attention_mask""".split()  # noqa: SIM905
+)
 
 
 class BaseLayer(Rematerialized, StoresWholeModel, keras.layers.Layer):
@@ -27,6 +33,16 @@ class BaseLayer(Rematerialized, StoresWholeModel, keras.layers.Layer):
 
     #: Counts the changes to what the layer computes, other than those of its weights.
     revision = 0
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in _KERAS_HUB_METHODS.intersection(vars(cls)):
+            methods = [x for kind in cls.__mro__ for n, x in vars(kind).items() if n != name]
+            if not any(name in x.__code__.co_names for x in methods if inspect.isfunction(x)):
+                raise TypeError(
+                    f"{cls.__name__} overrides `{name}`, a private method of KerasHub that nothing "
+                    "here calls. Override `call`, or write a `PositionScheme`."
+                )
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})

@@ -10,7 +10,7 @@ from keras_pe.keras_compat.layers import AfterBuild, WeightGroup, turn_off_remat
 from keras_pe.layers import state
 from keras_pe.layers.base import BaseLayer
 from keras_pe.layers.lora import adapted_parts, load_unmerged, save_unmerged
-from keras_pe.layers.sublayers import forget_compiled, layers_in
+from keras_pe.layers.sublayers import forget_compiled, layers_in, set_trainable
 
 #: The config entries that hold a record of `state`. Only format 1 wrote the second.
 STATE_KEYS = ("sublayer_state", "quantized_sublayers")
@@ -39,7 +39,7 @@ class KeepsState:
         if record:
             state.restore(self, record)
         elif not self.trainable:
-            self.trainable = False  # Keras did not tell the sub-layers that were made since.
+            set_trainable(self, False)  # Keras did not tell the sub-layers made since.
 
     @property
     def _unmerged_lora(self: Any) -> WeightGroup | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_pe import arguments
 from keras_pe.keras_compat.layers import own_weights, sublayers
-from keras_pe.layers.sublayers import forget_compiled, layers_in, walk
+from keras_pe.layers.sublayers import forget_compiled, layers_in, set_trainable, walk
 
 PROJECTIONS = ("query", "key", "value", "output")
 
@@ -50,7 +50,7 @@ def enable_lora(
         )
     if any(dense.lora_enabled for dense in denses):
         raise ValueError("LoRA is already enabled on this model.")
-    model.trainable = True
+    set_trainable(model, True)
     for dense in denses:
         dense.enable_lora(rank, lora_alpha=lora_alpha)
     _freeze_all_but_adapters(model)
@@ -60,7 +60,7 @@ def enable_lora(
 def _freeze_all_but_adapters(layer: keras.Layer) -> None:
     # Whole layers are frozen where possible, since Keras's configs record only that.
     if not any(inner.lora_enabled for inner in layers_in(layer)):
-        layer.trainable = False
+        set_trainable(layer, False)
         return
     for weight in own_weights(layer):
         weight.trainable = _is_adapter(weight)
@@ -91,7 +91,7 @@ def merge_lora(model: keras.Layer) -> None:
             delattr(layer, weight.name)
         layer.lora_enabled, layer.lora_rank, layer.lora_alpha = False, None, None
         layer.load_own_variables(merged)
-    model.trainable = True
+    set_trainable(model, True)
     forget_compiled(model)
 
 

@@ -96,6 +96,12 @@ def layers_in(root: keras.Layer) -> list[keras.Layer]:
     return [layer for _, layer, _ in walk(root)]
 
 
+def set_trainable(root: keras.Layer, trainable: bool) -> None:
+    """Freezes or thaws all of `root`. TensorFlow skips an assignment that keeps a layer's flag."""
+    for layer in layers_in(root):
+        type(layer).trainable.fset(layer, trainable)
+
+
 def forget_compiled(root: keras.Layer) -> None:
     """Makes the models in `root` trace their functions again, after a change to their graph."""
     for layer in layers_in(root):

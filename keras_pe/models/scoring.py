@@ -9,7 +9,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor, distribution
 from keras_pe.keras_compat.masks import with_mask
-from keras_pe.keras_compat.training import compiled_metrics
+from keras_pe.keras_compat.training import compiled_metrics, for_any_backend
 from keras_pe.layers.checks import ValueChecks, check_indices
 from keras_pe.layers.masks import both
 from keras_pe.models.metrics import join_axes, update_metric
@@ -43,7 +43,7 @@ class ScoresLogits:
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         # Keras skips this step for a model that overrides `compile`.
-        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.compile(**keras.saving.deserialize_keras_object(for_any_backend(config)))
         self.optimizer.build(self.trainable_variables)
 
     def compute_loss(

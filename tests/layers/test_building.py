@@ -125,3 +125,18 @@ def test_a_users_layer_builds_on_an_unknown_length():
             return self.encode(self.embed(ids))
 
     assert Wrapper()(keras.Input((None,), dtype="int32")).shape == (None, None, 8)
+
+
+def test_overriding_a_private_method_of_kerashub_is_refused():
+    with pytest.raises(TypeError, match="_get_inverse_freq"):
+
+        class Scaled(L.RotaryEmbedding):
+            def _get_inverse_freq(self, rotary_dim):
+                return super()._get_inverse_freq(rotary_dim) / 2
+
+    class OwnHelper(L.AlibiBias):
+        def _get_slopes(self, num_heads):
+            return np.ones(num_heads)
+
+        def call(self, scores):
+            return scores * self._get_slopes(1)

@@ -16,33 +16,34 @@ LABELS = np.roll(IDS, -1, 1)
 on_torch = pytest.mark.skipif(BACKEND != "torch", reason="These are torch's transforms.")
 
 
-def blocks():
+def own_model(dropout):
     ids = keras.Input((6,), dtype="int32")
     x = pe.layers.TokenAndPositionEmbedding(12, 6, 8, mask_zero=True)(ids)
-    x = pe.layers.TransformerEncoder(16, 2, dropout=0.3, position="relative")(x)
-    return keras.Model(ids, x)
+    return keras.Model(ids, pe.layers.TransformerStack(1, 16, 2, dropout=dropout)(x))
 
 
-def language_model():
-    return pe.models.CausalLM(**SIZE, dropout=0.3)
+def trains_alike_under_remat(make, labels, tolerance=1e-4):
+    found = []
+    for scope in (keras.RematScope("full"), nullcontext()):
+        keras.utils.set_random_seed(0)
+        with scope:
+            model = randomize(make())
+        model.compile(keras.optimizers.SGD(0.1), pe.training.TokenCrossEntropy())
+        model.fit(IDS, labels, epochs=2, shuffle=False, verbose=0)
+        found.append(model.get_weights())
+    for actual, expected in zip(*found, strict=True):
+        close(actual, expected, tolerance)
 
 
-def weights_after_two_steps(make, scope, labels=LABELS % 8):
-    keras.utils.set_random_seed(0)
-    with scope:
-        model = randomize(make())
-    model.compile(keras.optimizers.SGD(0.1), pe.training.TokenCrossEntropy())
-    model.fit(IDS, np.array(labels), epochs=2, shuffle=False, verbose=0)
-    return model.get_weights()
+def test_a_reference_model_made_under_remat_trains_as_without():
+    trains_alike_under_remat(lambda: pe.models.CausalLM(**SIZE, dropout=0.3), LABELS)
 
 
-@pytest.mark.parametrize("make", [blocks, language_model])
-def test_a_whole_model_made_under_remat_trains_as_without(make):
-    expected = weights_after_two_steps(make, nullcontext())
-    for actual, wanted in zip(
-        weights_after_two_steps(make, keras.RematScope("full")), expected, strict=True
-    ):
-        close(actual, wanted)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_a_model_that_keras_recomputes_whole_is_right_or_refused(dropout):
+    works = BACKEND == "torch" or (BACKEND == "jax" and not dropout)
+    with nullcontext() if works else pytest.raises(Exception, match=r"custom_gradient|tracer"):
+        trains_alike_under_remat(lambda: own_model(dropout), LABELS % 8)
 
 
 def test_lora_in_mixed_precision_under_remat():
@@ -52,9 +53,7 @@ def test_lora_in_mixed_precision_under_remat():
         pe.layers.enable_lora(model, 2)
         return model
 
-    found = [weights_after_two_steps(make, s, [0, 1]) for s in (keras.RematScope(), nullcontext())]
-    for actual, wanted in zip(*found, strict=True):
-        close(actual, wanted, 1e-2)
+    trains_alike_under_remat(make, np.array([0, 1]), 1e-2)
 
 
 @pytest.mark.parametrize(

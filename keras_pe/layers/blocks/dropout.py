@@ -19,6 +19,9 @@ class Dropout(keras.layers.Dropout):
             return inputs
         return Noise.draw(ops.shape(inputs), self.rate, self.seed_generator).apply(inputs)
 
+    def rematerialized_call(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        return call  # Keras's second run would draw another mask.
+
 
 class Noise(NamedTuple):
     """A dropout mask in compact form: each entry is a hash of its row's and its column's word."""

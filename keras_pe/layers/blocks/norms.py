@@ -19,6 +19,10 @@ class LayerNormalization(keras.layers.LayerNormalization):
 
 @register
 class RMSNormalization(keras.layers.RMSNormalization):
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """The scale is read in float32 under mixed precision too, as a layer norm's is."""
+        return super().add_weight(*args, **{**kwargs, "autocast": False})
+
     def call(self, x: Tensor) -> Tensor:
         precise = ops.cast(x, backend.at_least_float32(backend.dtype_of(x)))
         return ops.cast(backend.rms_norm(precise, self.scale, self.epsilon), x.dtype)
