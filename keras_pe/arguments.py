@@ -31,6 +31,20 @@ def optional_integer(
     return None if value is None else integer(name, value, minimum, maximum)
 
 
+def divisor(name: str, value: Any, of_name: str, of: int) -> int:
+    """None stands for `of` itself."""
+    value = of if value is None else integer(name, value)
+    if of % value:
+        refuse(name, value, f"a divisor of `{of_name}`, which is {of}")
+    return value
+
+
+def sizes(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, Sequence) or not value:
+        refuse(name, value, "a tuple of sizes, such as (14, 14)")
+    return tuple(integer(name, size) for size in value)
+
+
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
     """None, one id or several, as a tuple."""
     values = () if value is None else value if np.iterable(value) else (value,)
@@ -48,6 +62,10 @@ def number(
 
 def positive(name: str, value: Any) -> float:
     return number(name, value, "above 0", lambda x: x > 0)
+
+
+def optional_positive(name: str, value: Any) -> float | None:
+    return None if value is None else positive(name, value)
 
 
 def rate(name: str, value: Any) -> float:

@@ -69,7 +69,7 @@ def write_onnx(model: keras.Model, path: Path) -> None:
 
     a, decoder = model.architecture, model.decoder
     attention = decoder.blocks[0]._self_attention_layer
-    sizes = decoder.num_layers, 2, None, attention.num_key_value_heads, None, attention.head_dim
+    sizes = decoder.num_layers, 2, None, attention.num_key_value_heads, None, attention.key_dim
     source_specs, restore = _input_specs(model)
 
     def stacked(caches: Iterable[KeyValueCache]) -> Tensor:

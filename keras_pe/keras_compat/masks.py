@@ -25,6 +25,11 @@ def set_mask(x: Tensor, mask: Tensor | None) -> Tensor:
     return x
 
 
+def clear_mask(x: Tensor) -> Tensor:
+    masking.set_keras_mask(x, None)
+    return x
+
+
 def origin(x: keras.KerasTensor) -> tuple[keras.Operation | None, list[keras.KerasTensor]]:
     """The operation whose output `x` is, and the symbolic tensors that it was called with."""
     operation, call_index, _ = getattr(x, "_keras_history", (None, 0, 0))

@@ -17,8 +17,32 @@ from keras_pe.layers.positions.resolve import resolve_positions
 from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.positions.scheme import PositionScheme
 from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
+from keras_pe.layers.attention.layer import MultiHeadAttention
+from keras_pe.layers.attention.cached import CachedMultiHeadAttention
+from keras_pe.layers.blocks.norms import RMSNormalization
+from keras_pe.layers.blocks.fnet_encoder import FNetEncoder
+from keras_pe.layers.embeddings.masked_lm_head import MaskedLMHead
+from keras_pe.layers.embeddings.flatten_grid import FlattenGrid
+from keras_pe.layers.embeddings.reversible_embedding import ReversibleEmbedding
+from keras_pe.layers.positions.shaw_embedding import ShawEmbedding
+from keras_pe.layers.positions.xpos_embedding import XPosEmbedding
+from keras_pe.layers.positions.fire_bias import FireBias
+from keras_pe.layers.positions.contextual_encoding import ContextualPositionEncoding
+from keras_pe.layers.positions.timestamps import split_timestamps
 
 __all__ = [
+    "MultiHeadAttention",
+    "CachedMultiHeadAttention",
+    "RMSNormalization",
+    "FNetEncoder",
+    "MaskedLMHead",
+    "FlattenGrid",
+    "ReversibleEmbedding",
+    "ShawEmbedding",
+    "XPosEmbedding",
+    "FireBias",
+    "ContextualPositionEncoding",
+    "split_timestamps",
     "AddPositions",
     "AlibiBias",
     "GridPositionEmbedding",
@@ -39,3 +63,17 @@ __all__ = [
     "set_rotary_scaling",
     "transfer_weights",
 ]
+
+#: KerasHub's other layers, which prepare data or belong to one model.
+_IN_KERAS_HUB = """AnchorGenerator BoxMatcher MaskedLMMaskGenerator MultiSegmentPacker
+    NonMaxSuppression RandomDeletion RandomSwap StartEndPacker""".split()  # noqa: SIM905
+
+
+def __getattr__(name: str) -> None:
+    message = f"module 'keras_pe.layers' has no attribute {name!r}"
+    if name in _IN_KERAS_HUB or name.startswith("SAM") or name.endswith("Converter"):
+        message += f". Get it from KerasHub, as `keras_hub.layers.{name}`: it works beside these"
+        if name == "MaskedLMMaskGenerator":
+            message += ". `keras_pe.training.mask_tokens` does the same job"
+        message += "."
+    raise AttributeError(message)

@@ -8,12 +8,12 @@ import numpy as np
 from keras import ops
 
 from keras_pe import backend
-from keras_pe.backend import Tensor
+from keras_pe.backend import Shape, Tensor
 
 #: From here on float32 cannot tell neighbouring whole numbers apart.
 FLOAT32_WHOLE_LIMIT = 2**24
 _ROUNDING_TOLERANCE = 2**-10
-SUBTRACT_ORIGIN = "Subtract an origin first, such as each row's first timestamp."
+SUBTRACT_ORIGIN = "Subtract an origin first, or give the scheme a `time_unit` for timestamps."
 
 
 def check_dense(value: Any) -> None:
@@ -22,6 +22,14 @@ def check_dense(value: Any) -> None:
             "Ragged tensors are not supported. Pad the sequences to one length first, with "
             "`ragged.to_tensor()` or `keras.utils.pad_sequences(rows, padding='post')`, and mask "
             "the padding with `mask_zero=True` or `padding_mask`."
+        )
+
+
+def check_sequence(name: str, shape: Shape) -> None:
+    if len(shape) != 3 or shape[-1] is None:
+        raise ValueError(
+            f"`{name}` must have shape (batch, length, width) with a known width. "
+            f"Received shape {tuple(shape)}."
         )
 
 

@@ -9,7 +9,7 @@ from keras_pe import arguments
 from keras_pe.keras_compat.layers import own_weights, sublayers
 from keras_pe.layers.sublayers import forget_compiled, layers_in, set_trainable, walk
 
-PROJECTIONS = ("query", "key", "value", "output")
+PROJECTIONS = ("query", "key", "value", "output", "feedforward")
 
 
 def enable_lora(
@@ -18,7 +18,7 @@ def enable_lora(
     lora_alpha: float | None = None,
     targets: tuple[str, ...] = ("query", "value"),
 ) -> None:
-    """Freezes `model` and adds trainable low-rank adapters to the attention of its blocks.
+    """Freezes `model` and adds trainable low-rank adapters to its blocks.
 
     Compile the model afterwards. To go on training another layer, such as a new head, set its
     `trainable` to True. A saved model keeps its adapters; `merge_lora` folds them in.
@@ -27,7 +27,7 @@ def enable_lora(
         model: Any built model or layer that holds keras_pe blocks.
         rank: Rank of the adapters.
         lora_alpha: The adapters are scaled by `lora_alpha / rank`. Default: `rank`.
-        targets: Some of `"query"`, `"key"`, `"value"` and `"output"`.
+        targets: Some of `"query"`, `"key"`, `"value"`, `"output"` and `"feedforward"`.
 
     Example:
 
@@ -42,8 +42,8 @@ def enable_lora(
     if isinstance(targets, str) or not targets:
         arguments.refuse("targets", targets, f"a tuple of some of {PROJECTIONS}")
     names = [arguments.choice("targets", target, PROJECTIONS) for target in dict.fromkeys(targets)]
-    attentions = [layer for layer in layers_in(model) if hasattr(layer, "lora_targets")]
-    denses = [attention.lora_targets()[name] for attention in attentions for name in names]
+    offers = [layer.lora_targets() for layer in layers_in(model) if hasattr(layer, "lora_targets")]
+    denses = [dense for offer in offers for name in names for dense in offer.get(name, ())]
     if not denses:
         raise ValueError(
             f"`model` ({model.name}) holds no built TransformerEncoder or TransformerDecoder."

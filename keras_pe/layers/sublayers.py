@@ -50,7 +50,7 @@ def project(layer: keras.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
 @backend.once_per_call
 def _flat_weights(layer: keras.Layer, input_axes: int, dtype: Any) -> Any:
     """The kernel as a matrix, the bias as a vector, the shape of an output, and the activation."""
-    if not is_plain(layer):
+    if not is_plain(layer) or layer.activity_regularizer is not None:
         return None
     kernel, bias = backend.cast(layer.kernel, dtype), layer.bias
     bias = None if bias is None else backend.cast(bias, dtype)

@@ -104,7 +104,7 @@ class DecodingCache:
         self, window: int | None, scheme: PositionScheme | None
     ) -> AttentionMask:
         """Blocks with the same settings share it, so that it is computed once in a step."""
-        key = window, None if scheme is None else (type(scheme), scheme.num_axes)
+        key = window, None if scheme is None else scheme.coordinates_key
         if key not in self._masks:
             queries, keys = (
                 Tokens(order=order, positions=None if scheme is None else scheme.coordinates(at))

@@ -30,6 +30,7 @@ def attend(
     values: Tensor,
     mask: AttentionMask,
     scheme: PositionScheme | None,
+    soft_cap: float | None,
     dropout: tuple[float, keras.random.SeedGenerator] | None,
     return_weights: bool,
     note: Callable[[str, Tensor], Tensor],
@@ -40,12 +41,12 @@ def attend(
     `scheme` acts on scores or values. `dropout` is a rate and a seed generator.
     """
     noise = dropout and Noise.draw((*ops.shape(queries)[:3], ops.shape(keys)[2]), *dropout)
-    kernel = _Kernel(mask, scheme, noise, note)
+    kernel = _Kernel(mask, scheme, soft_cap, noise, note)
     if return_weights:
         attended, weights = kernel.by_products(queries, keys, values)
         return attended, note("weights", _zero_if_no_key(mask, weights))
     size = _block_size(queries, keys)
-    if size is None or (kernel.fuses(queries) and mask.is_compact):
+    if size is None or (kernel.fuses(queries, values) and mask.is_compact):
         return kernel.whole(queries, keys, values), None
     return kernel.in_blocks(queries, keys, values, size), None
 
@@ -54,15 +55,17 @@ def attend(
 class _Kernel:
     mask: AttentionMask
     scheme: Any  #: A `PositionScheme`, or None.
+    soft_cap: float | None
     noise: Noise | None
     note: Callable[[str, Tensor], Tensor]
 
-    def fuses(self, queries: Tensor) -> bool:
-        plain = self.scheme is None and self.mask.bias is None and self.noise is None
+    def fuses(self, queries: Tensor, values: Tensor) -> bool:
+        extras = self.scheme, self.soft_cap, self.mask.bias, self.noise
+        plain = all(extra is None for extra in extras) and queries.shape[3] == values.shape[3]
         return plain and backend.has_fused_attention(backend.dtype_of(queries))
 
     def whole(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if not self.fuses(queries):
+        if not self.fuses(queries, values):
             return self.by_products(queries, keys, values)[0]
         if self.mask.is_plain:
             return backend.fused_attention(queries, keys, values, None, self.mask.causal)
@@ -75,6 +78,8 @@ class _Kernel:
             queries * int(queries.shape[3]) ** -0.5, keys, backend.inner_products
         )
         scores = self.note("scores", ops.cast(scores, backend.at_least_float32(dtype)))
+        if self.soft_cap is not None:
+            scores = ops.tanh(scores / self.soft_cap) * self.soft_cap
         positions = mask.queries.positions, mask.keys.positions
         if self._has_hook("score_bias"):
             bias = self.scheme.score_bias(*positions, int(queries.shape[1]))
@@ -98,7 +103,10 @@ class _Kernel:
 
     def in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Tensor:
         """Attention in linear memory, also in the backward pass."""
-        (_, heads, length, head_dim), mask = queries.shape, self.mask
+        (_, heads, length, _), mask, value_dim = queries.shape, self.mask, values.shape[3]
+        # A block's result must have the shape of its queries, so the narrower is padded.
+        head_dim = max(queries.shape[3], value_dim)
+        queries = _widened(queries, head_dim)
         count = -(-length // size)
         # The last block is filled up with copies of the last query.
         indices = np.minimum(np.arange(count * size, dtype="int32"), length - 1).reshape(-1, size)
@@ -112,7 +120,7 @@ class _Kernel:
             shared += [mask.queries.positions, mask.keys.positions]
             outputs.append(backend.map_recomputed(self._block, (parts, rows), shared, self.scheme))
         joined = ops.transpose(ops.concatenate(outputs, 0), (1, 2, 0, 3, 4))
-        return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length]
+        return ops.reshape(joined, (-1, heads, count * size, head_dim))[:, :, :length, :value_dim]
 
     def _block(self, queries: Tensor, rows: Tensor, *shared: Tensor) -> Tensor:
         # Whatever may need a gradient comes in as an argument.
@@ -126,7 +134,13 @@ class _Kernel:
         ).select(rows, backend.arange(seen))
         if noise is not None:
             noise = Noise(noise.rate, backend.take(noise.rows, rows, axis=2), noise.columns[:seen])
-        return replace(self, mask=mask, noise=noise).whole(queries, keys, values)
+        kernel = replace(self, mask=mask, noise=noise)
+        attended = kernel.whole(queries[..., : keys.shape[3]], keys, values)
+        return _widened(attended, queries.shape[3])
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[3] == width else ops.pad(x, ((0, 0),) * 3 + ((0, width - x.shape[3]),))
 
 
 def _block_size(queries: Tensor, keys: Tensor) -> int | None:

@@ -7,7 +7,9 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.attention.mask import AttentionMask, Tokens
+from keras_pe.layers.attention.mask import HIDDEN, AttentionMask, Tokens
+from keras_pe.layers.attention.options import AttentionOptions
+from keras_pe.layers.masks import both
 from keras_pe.layers.attention.stacked_cache import StackedCache
 from keras_pe.layers.checks import ValueChecks, boolean_mask
 from keras_pe.layers.positions.resolve import resolve_positions, segment_runs
@@ -51,6 +53,7 @@ class MaskBuilder:
     ) -> AttentionMask:
         """Adds to `base` what only self-attention has: order, positions and segments."""
         cache, keys = self.cache, replace(base.keys)
+        check_causal(scheme, causal)
         count = ops.shape(self.source)[1] if cache is None else ops.shape(cache.tensor)[2]
         if causal:
             keys.slots = ops.expand_dims(backend.arange(count), 0)
@@ -63,14 +66,15 @@ class MaskBuilder:
                 resolve_positions(count, padding_mask=mask, segment_ids=keys.segments)
             )
         if positions is None:
-            keys.positions = None if scheme is None else scheme.coordinates(keys.order)
+            keys.positions = None if scheme is None else scheme.coordinates(keys.order, keys.segments)
             if scheme is not None and not causal and cache is None:
                 scheme.check_whole(self.source.shape)
         elif scheme is None:
-            raise ValueError("`positions` was given, but this block has no `position` scheme.")
+            raise ValueError("`positions` was given, but this layer has no `position` scheme.")
         else:
-            positions = scheme.coordinates(resolve_positions(None, positions=positions))
-            keys.positions = self._per_key("positions", positions, scheme.acts_on_pairs)
+            positions = resolve_positions(None, positions=positions)
+            positions = self._per_key("positions", positions, scheme.acts_on_pairs)
+            keys.positions = scheme.coordinates(positions, keys.segments)
         queries = keys if cache is None else keys.select(cache.new_slots(self.queries))
         return replace(base, queries=queries, keys=keys, causal=causal, window=window)
 
@@ -88,6 +92,51 @@ class MaskBuilder:
             source_ids = self._per_key("encoder_segment_ids", source_segment_ids)
             base.keys.segments = ops.cast(source_ids, "int32")
         return base
+
+    def for_layer(
+        self,
+        options: AttentionOptions,
+        scheme: PositionScheme | None,
+        padding: tuple[Tensor | None, Tensor | None],
+        attention_mask: Tensor | None,
+        causal: bool,
+        positions: Tensor | None,
+        segment_ids: Tensor | None,
+        bias: Tensor | None,
+        key_positions: Tensor | None = None,
+    ) -> AttentionMask:
+        """The whole mask of a `MultiHeadAttention` call, whose keys may be another sequence."""
+        real = both(*(m if m is None else boolean_mask("mask", m, self.checks) for m in padding))
+        if attention_mask is not None and len(attention_mask.shape) == 2:
+            attention_mask = ops.expand_dims(attention_mask, 0)
+        if attention_mask is not None and len(attention_mask.shape) == 4:
+            allowed = ops.convert_to_tensor(boolean_mask("attention_mask", attention_mask, self.checks))
+            scores = ops.cast(0 if bias is None else bias, "float32")
+            attention_mask, bias = None, ops.where(allowed, scores, HIDDEN)
+        base, window = self.from_masks(real, attention_mask), options.sliding_window
+        lengths = self.queries.shape[1], self.source.shape[1]
+        has_order = not all(x is None for x in (scheme, positions, segment_ids))
+        is_one_sequence = self.queries is self.source or (lengths[0] == lengths[1] is not None)
+        if key_positions is None and (has_order or is_one_sequence or self.cache is not None):
+            if has_order or causal or window:
+                self.checks.require(
+                    backend.size(self.queries, 1) == backend.size(self.source, 1),
+                    lambda: (
+                        f"Queries and keys have the lengths {lengths}, so they are not one "
+                        "sequence. Pass both `positions` and `key_positions`."
+                    ),
+                )
+                base = self.within_sequence(base, causal, window, scheme, positions, segment_ids)
+        elif key_positions is not None or causal or window:
+            if key_positions is not None and (scheme is None or positions is None):
+                raise ValueError("`key_positions` needs `positions` and a `position` scheme.")
+            if segment_ids is not None:
+                raise ValueError("`segment_ids` cannot be combined with `key_positions`.")
+            check_causal(scheme, causal)
+            queries = _indexed(self.queries, scheme, positions)
+            keys = replace(_indexed(self.source, scheme, key_positions), mask=base.keys.mask)
+            base = replace(base, queries=queries, keys=keys, causal=causal, window=window)
+        return self.with_bias(base, bias, options.num_heads)
 
     def with_bias(self, base: AttentionMask, bias: Tensor | None, heads: int) -> AttentionMask:
         if bias is None:
@@ -113,6 +162,19 @@ class MaskBuilder:
         if whole:
             self.cache.require_whole(name, values)
         return self.cache.per_slot(values)
+
+
+def _indexed(x: Tensor, scheme: PositionScheme | None, positions: Tensor | None) -> Tokens:
+    """The tokens of one of two sequences. Causal mask and window compare their indices."""
+    indices = ops.expand_dims(backend.arange(ops.shape(x)[1]), 0)
+    if scheme is not None:
+        positions = ops.convert_to_tensor(scheme.positions_along(x, 1, 0, positions))
+    return Tokens(slots=indices, order=indices, positions=positions)
+
+
+def check_causal(scheme: PositionScheme | None, causal: bool) -> None:
+    if scheme is not None and scheme.needs_causal_mask and not causal:
+        raise ValueError(f"{type(scheme).__name__} is defined for causal attention only.")
 
 
 def check_masks(

@@ -1,12 +1,11 @@
 """KerasHub's cache format: one tensor `(batch, 2, slots, heads, head_dim)` and an index."""
 
-from typing import Any
+from typing import Any, Self
 
 from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor, swap_heads
-from keras_pe.layers.attention.layer import Attention
 from keras_pe.layers.checks import ValueChecks
 from keras_pe.layers.masks import both
 
@@ -20,16 +19,26 @@ class StackedCache:
 
     hides_padding = True
 
+    @classmethod
+    def open(cls, name: str, index_name: str, tensor: Any, index: Any, *rest: Any) -> Self | None:
+        """The cache in the call arguments of these two names, if there is one."""
+        if tensor is None and index is not None:
+            arguments.refuse(index_name, index, f"None where there is no `{name}`")
+        return None if tensor is None else cls(name, index_name, tensor, index, *rest)
+
     def __init__(
         self,
         name: str,
+        index_name: str,
         tensor: Tensor,
         index: Any,
-        attention: Attention,
+        attention: Any,
         x: Tensor,
         checks: ValueChecks,
     ) -> None:
-        self.name, self._checks = name, checks
+        self.name, self._index_name, self._checks = name, index_name, checks
+        if attention.value_dim != attention.key_dim:
+            arguments.refuse("value_dim", attention.value_dim, "`key_dim` in a layer with a cache")
         self.tensor = ops.cast(tensor, x.dtype)
         arguments.shape(
             name,
@@ -38,7 +47,7 @@ class StackedCache:
             keys_and_values=2,
             slots=None,
             heads=attention.num_key_value_heads,
-            head_dim=attention.head_dim,
+            head_dim=attention.key_dim,
         )
         self._writes = index is not None
         self.index = self._integer(index)
@@ -54,14 +63,14 @@ class StackedCache:
             return index or 0
         tensor = ops.convert_to_tensor(index)
         if backend.is_float(tensor) or any(size not in (1, None) for size in tensor.shape):
-            arguments.refuse(f"{self.name}_update_index", index, "one integer")
+            arguments.refuse(self._index_name, index, "one integer")
         return ops.reshape(ops.cast(tensor, "int32"), ())
 
     def _require_room(self) -> None:
         def message() -> str:
             return (
                 f"`{self.name}` has {self.size} slots, so it cannot take {self.length} token(s) "
-                f"from `{self.name}_update_index`={self.index}."
+                f"from `{self._index_name}`={self.index}."
             )
 
         self._checks.require(self.length <= self.size, message)

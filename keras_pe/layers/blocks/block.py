@@ -1,6 +1,6 @@
 """The one block body, which encoding, decoding, training and generation all run."""
 
-import inspect
+import warnings
 from typing import Any
 
 import keras
@@ -10,14 +10,23 @@ from keras import ops
 from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers import probe
-from keras_pe.layers.attention.layer import Attention, Context
-from keras_pe.layers.blocks.dropout import Dropout
+from keras_pe.layers.attention.layer import Context, MultiHeadAttention
+from keras_pe.layers.blocks.dropout import Dropout, StochasticDepth
+from keras_pe.layers.checks import check_sequence
 from keras_pe.layers.blocks.norms import make_norm
 from keras_pe.layers.blocks.options import OPTION_NAMES, BlockOptions
 from keras_pe.layers.composite import CompositeLayer
-from keras_pe.layers.positions.registry import ATTENTION_NAMES, get_scheme
+from keras_pe.layers.positions.registry import get_attention_scheme
 from keras_pe.layers.sharing import serialize_shared
 from keras_pe.layers.sublayers import fresh_initializer, project
+
+_FOR_ATTENTION = (
+    "use_bias",
+    "num_key_value_heads",
+    "query_key_norm",
+    "attention_scale",
+    "attention_soft_cap",
+)
 
 
 class TransformerBlock(CompositeLayer):
@@ -34,35 +43,23 @@ class TransformerBlock(CompositeLayer):
         options = BlockOptions.take_from(kwargs, *args)
         super().__init__(**kwargs)
         self._options = options
-        scheme = get_scheme(
-            options.position, ATTENTION_NAMES, causal=self._causal, dtype=self.dtype_policy
-        )
-        if scheme is not None and not scheme.acts_in_attention:
-            allowed = "a scheme that acts in attention (AddPositions takes those for embeddings)"
-            arguments.refuse("position", options.position, allowed)
-        options.position = scheme
+        options.position = get_attention_scheme(options.position, self._causal, self.dtype_policy)
         for name in OPTION_NAMES:
             setattr(self, name, getattr(options, name))
 
-    # `help` and editors show the options by name.
-    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            *inspect.signature(BlockOptions.__init__).parameters.values(),
-            inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD),
-        ]
-    )
+    __init__.__signature__ = BlockOptions.signature()  # type: ignore[attr-defined]
 
     def _forward(
         self, x: Tensor, own: Context, cross: Context | None, training: bool | None
     ) -> tuple[Tensor, list[Tensor | None]]:
         """The outputs, `(batch, length, width)`, and the weights of each attention if asked."""
         norm = self._self_attention_layer_norm
-        y, own_weights = self._self_attention_layer.call(self._before(norm, x), own, training)
+        y, own_weights = self._self_attention_layer.attend(self._before(norm, x), own, training)
         x, weights = self._add(norm, x, y, training), [own_weights]
 
         if cross is not None:
             norm = self._cross_attention_layer_norm
-            y, cross_weights = self._cross_attention_layer.call(
+            y, cross_weights = self._cross_attention_layer.attend(
                 self._before(norm, x), cross, training
             )
             x, weights = self._add(norm, x, y, training), [own_weights, cross_weights]
@@ -77,7 +74,8 @@ class TransformerBlock(CompositeLayer):
 
     def _add(self, norm: keras.Layer, x: Tensor, y: Tensor, training: bool | None) -> Tensor:
         """The residual sum of `x` and the output `y` of a sub-block."""
-        x = x + self._dropout.call(y, training)
+        y = self._dropout.call(y, training)
+        x = x + (self._skipping.call(y, training) if self.stochastic_depth else y)
         if self.normalize_first:
             return probe.note(self, "add", x)
         return probe.note(self, "add and norm", norm.call(x))
@@ -111,23 +109,33 @@ class TransformerBlock(CompositeLayer):
     def _build_self_attention(self, shape: Shape, input_name: str, layer_name: str) -> None:
         check_sequence(input_name, shape)
         self._width = shape[-1]
-        if self._width < self.num_heads:
+        self._head_dim = self.head_dim or self._width // self.num_heads
+        if not self._head_dim:
             allowed = f"at most the width of `{input_name}`, which is {self._width}"
-            arguments.refuse("num_heads", self.num_heads, allowed)
+            arguments.refuse("num_heads", self.num_heads, f"{allowed}, unless `head_dim` is given")
+        if self._width == 1 and self.normalization is not None:
+            warnings.warn(
+                "A norm over a width of 1 erases the size of each value. Pass "
+                "`normalization=None`, or widen the inputs with a Dense layer.",
+                stacklevel=2,
+            )
         self._self_attention_layer = self._attention(layer_name, shape)
         self._self_attention_layer_norm = self._norm("self_attention_layer_norm")
         self._dropout = Dropout(self.dropout, dtype=self.dtype_policy, name="dropout")
+        if self.stochastic_depth:
+            self._skipping = StochasticDepth(self.stochastic_depth, name="stochastic_depth")
         if self.position is not None:
-            self.position.build_for_attention(self.num_heads, self._width // self.num_heads)
+            self.position.build_for_attention(self.num_heads, self._head_dim)
 
-    def _attention(self, name: str, source_shape: Shape) -> Attention:
-        layer = Attention(
+    def _attention(self, name: str, source_shape: Shape) -> MultiHeadAttention:
+        layer = MultiHeadAttention(
             self.num_heads,
-            self.num_key_value_heads,
-            self.attention_dropout,
-            self.use_bias,
-            fresh_initializer(self.kernel_initializer, name),
-            fresh_initializer(self.bias_initializer, name),
+            self._head_dim,
+            dropout=self.attention_dropout,
+            norm_epsilon=self.layer_norm_epsilon,
+            kernel_initializer=fresh_initializer(self.kernel_initializer, name),
+            bias_initializer=fresh_initializer(self.bias_initializer, name),
+            **{option: getattr(self, option) for option in _FOR_ATTENTION},
             dtype=self.dtype_policy,
             name=name,
         )
@@ -135,7 +143,7 @@ class TransformerBlock(CompositeLayer):
         return layer
 
     def _norm(self, name: str) -> keras.Layer:
-        layer = make_norm(self._options, dtype=self.dtype_policy, name=name)
+        layer = make_norm(*self._options.norm_settings, dtype=self.dtype_policy, name=name)
         layer.build((None, None, self._width))
         return layer
 
@@ -158,6 +166,11 @@ class TransformerBlock(CompositeLayer):
         layer.build((None, None, inputs))
         return layer
 
+    def lora_targets(self) -> dict[str, list[keras.Layer]]:
+        roles = ("intermediate", "linear", "output") if self.built else ()
+        denses = [getattr(self, f"_feedforward_{role}_dense") for role in roles]
+        return {"feedforward": [dense for dense in denses if dense is not None]}
+
     def _scores_spec(self, x: Tensor, key_count: int | None) -> keras.KerasTensor:
         shape = (x.shape[0], self.num_heads, x.shape[1], key_count)
         return keras.KerasTensor(shape, self.compute_dtype)
@@ -165,11 +178,3 @@ class TransformerBlock(CompositeLayer):
     def get_config(self) -> dict[str, Any]:
         own = {**self._options.get_config(), "position": serialize_shared(self.position)}
         return {**super().get_config(), **own}
-
-
-def check_sequence(name: str, shape: Shape) -> None:
-    if len(shape) != 3 or shape[-1] is None:
-        raise ValueError(
-            f"`{name}` must have shape (batch, length, width) with a known width. "
-            f"Received shape {tuple(shape)}."
-        )

@@ -6,13 +6,13 @@ import keras
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.attention.cache import DecodingCache
-from keras_pe.layers.attention.layer import Attention, Context
+from keras_pe.layers.attention.layer import Context
 from keras_pe.layers.attention.mask_builder import MaskBuilder, check_masks
 from keras_pe.layers.attention.stacked_cache import StackedCache
 from keras_pe.layers.base import register
-from keras_pe.layers.blocks.block import TransformerBlock, check_sequence
+from keras_pe.layers.blocks.block import TransformerBlock
 from keras_pe.layers.blocks.decoding import RUNNING, Decodes, refuse_while_decoding
-from keras_pe.layers.checks import ValueChecks
+from keras_pe.layers.checks import ValueChecks, check_sequence
 from keras_pe.layers.masks import first_given, padding_of
 
 
@@ -230,11 +230,7 @@ _CALL_ARGUMENTS = list(inspect.signature(TransformerDecoder.call).parameters)[1:
 
 
 def _open(
-    kind: str, tensor: Tensor | None, index: Any, layer: Attention, x: Tensor, checks: ValueChecks
+    kind: str, tensor: Tensor | None, index: Any, layer: keras.Layer, x: Tensor, checks: ValueChecks
 ) -> StackedCache | None:
     name = f"{kind}_attention_cache"
-    if tensor is not None:
-        return StackedCache(name, tensor, index, layer, x, checks)
-    if index is not None:
-        arguments.refuse(f"{name}_update_index", index, f"None where there is no `{name}`")
-    return None
+    return StackedCache.open(name, f"{name}_update_index", tensor, index, layer, x, checks)

@@ -23,6 +23,16 @@ class Dropout(keras.layers.Dropout):
         return call  # Keras's second run would draw another mask.
 
 
+class StochasticDepth(Dropout):
+    """Drops whole rows of the batch."""
+
+    def call(self, inputs: Tensor, training: Any = False) -> Tensor:
+        if not training:
+            return inputs
+        shape = ops.shape(inputs)[0], 1, 1
+        return Noise.draw(shape, self.rate, self.seed_generator).apply(inputs)
+
+
 class Noise(NamedTuple):
     """A dropout mask in compact form: each entry is a hash of its row's and its column's word."""
 

@@ -4,7 +4,7 @@ import keras
 
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.attention.layer import Context
-from keras_pe.layers.attention.mask_builder import MaskBuilder, check_masks
+from keras_pe.layers.attention.mask_builder import MaskBuilder, check_causal, check_masks
 from keras_pe.layers.base import register
 from keras_pe.layers.blocks.block import TransformerBlock
 from keras_pe.layers.checks import ValueChecks
@@ -44,6 +44,7 @@ class TransformerEncoder(TransformerBlock):
     _padding_argument = ("padding_mask", 1)
 
     def build(self, inputs_shape: Shape) -> None:
+        check_causal(self.position, False)
         self._build_self_attention(inputs_shape, "inputs", "self_attention_layer")
         self._feedforward_layer_norm = self._norm("feedforward_layer_norm")
         self._build_feedforward_denses()

@@ -8,7 +8,7 @@ from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
 from keras_pe.keras_compat.masks import set_mask
 from keras_pe.layers.base import register
-from keras_pe.layers.blocks.block import check_sequence
+from keras_pe.layers.checks import check_sequence
 from keras_pe.layers.blocks.decoder import TransformerDecoder
 from keras_pe.layers.blocks.decoding import RUNNING, Decodes, refuse_while_decoding
 from keras_pe.layers.blocks.dropout import Dropout
@@ -36,6 +36,7 @@ class TransformerStack(Decodes, CompositeLayer):
         causal: False makes `TransformerEncoder` blocks, and True `TransformerDecoder` blocks.
         position: Any scheme's name or layer, or None. All blocks share it.
         max_length: Size of the table, for `"learned"`.
+        embedding_norm: Whether a norm follows the positions, as in BERT.
         **kwargs: The other `BlockOptions`.
 
     Call arguments:
@@ -62,6 +63,7 @@ class TransformerStack(Decodes, CompositeLayer):
         causal: bool = False,
         position: Any = None,
         max_length: int = 512,
+        embedding_norm: bool = False,
         **kwargs: Any,
     ) -> None:
         options = BlockOptions.take_from(kwargs, intermediate_dim, num_heads)
@@ -77,25 +79,29 @@ class TransformerStack(Decodes, CompositeLayer):
         self.position, self.add_positions, self.norm = scheme, None, None
         if scheme is not None and (scheme.acts_on_embeddings or not scheme.acts_in_attention):
             self.add_positions = AddPositions(scheme, **self._part("add_positions"))
+        self.embedding_norm = None
+        if arguments.flag("embedding_norm", embedding_norm):
+            self.embedding_norm = make_norm(*options.norm_settings, **self._part("embedding_norm"))
         self.dropout = Dropout(options.dropout, **self._part("dropout"))
-        self.blocks = [self._block(str(index)) for index in range(self.num_layers)]
+        self.blocks = [self._block(index) for index in range(self.num_layers)]
         if options.normalize_first:
-            self.norm = make_norm(options, **self._part("norm"))
+            self.norm = make_norm(*options.norm_settings, **self._part("norm"))
 
     def _part(self, name: str) -> dict[str, Any]:
         return {"dtype": self.dtype_policy, "name": f"{self.name}_{name}"}
 
-    def _block(self, name: str) -> keras.Layer:
+    def _block(self, index: int) -> keras.Layer:
         in_attention = self.position is not None and self.position.acts_in_attention
-        side = f"{self.causal}/{name}"
+        side = f"{self.causal}/{index}"
         options = replace(
             self.options,
             position=self.position if in_attention else None,
+            stochastic_depth=self.options.stochastic_depth * (index + 1) / self.num_layers,
             kernel_initializer=fresh_initializer(self.options.kernel_initializer, side),
             bias_initializer=fresh_initializer(self.options.bias_initializer, side),
         )
         kind = TransformerDecoder if self.causal else TransformerEncoder
-        return kind(**vars(options), **self._part(name))
+        return kind(**vars(options), **self._part(str(index)))
 
     @property
     def max_length(self) -> int | None:
@@ -105,7 +111,7 @@ class TransformerStack(Decodes, CompositeLayer):
     def build(self, inputs_shape: Shape, encoder_sequence_shape: Shape | None = None) -> None:
         check_sequence("inputs", inputs_shape)
         shapes = (inputs_shape, encoder_sequence_shape) if self.causal else (inputs_shape,)
-        for layer in (self.add_positions, *self.blocks, self.norm):
+        for layer in (self.add_positions, self.embedding_norm, *self.blocks, self.norm):
             if layer is not None and not layer.built:
                 layer.build(*(shapes if layer in self.blocks else shapes[:1]))
 
@@ -142,6 +148,7 @@ class TransformerStack(Decodes, CompositeLayer):
             x = self.add_positions(x, mask=padding, **self._position_arguments(given))
             if not self.add_positions.position.acts_in_attention:
                 given.pop("positions", None)
+        x = x if self.embedding_norm is None else self.embedding_norm(x)
         x = self.dropout(x, **mode)
         caches = {name: given.pop(name) for name in _CACHES if name in given}
         for name, cache in caches.items():
@@ -176,6 +183,7 @@ class TransformerStack(Decodes, CompositeLayer):
         assert RUNNING.cache is not None
         if self.add_positions is not None:
             x = self.add_positions.call(x, positions=RUNNING.cache.positions)
+        x = x if self.embedding_norm is None else self.embedding_norm.call(x)
         for block in self.blocks:
             x = block.decode(x, RUNNING.cache, source, RUNNING.source_padding)
         return x if self.norm is None else self.norm.call(x)
@@ -208,5 +216,6 @@ class TransformerStack(Decodes, CompositeLayer):
             **self.options.get_config(),
             "num_layers": self.num_layers,
             "causal": self.causal,
+            "embedding_norm": self.embedding_norm is not None,
             "position": serialize_shared(self.position),
         }

@@ -6,6 +6,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
 from keras_pe.layers.base import register
+from keras_pe.layers.positions import timestamps
 from keras_pe.layers.positions.score_bias import ScoreBias, offsets
 
 
@@ -21,6 +22,7 @@ class AlibiBias(ScoreBias):
         symmetric: For calls as a layer. False gives KerasHub's result, each key's distance from
             the last key, which is right under a causal mask only. True gives each key's distance
             from each query.
+        time_unit: Makes `positions` timestamps, of which this difference counts as one position.
 
     Call arguments:
         attention_scores: `(batch, heads, queries, keys)`. The queries are the last keys.
@@ -36,10 +38,11 @@ class AlibiBias(ScoreBias):
     [0.0, -0.5, -1.0]
     """
 
-    def __init__(self, alibi_bias_max: float = 8, symmetric: bool = False, **kwargs: Any) -> None:
+    def __init__(self, alibi_bias_max: float = 8, symmetric: bool = False, time_unit: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.alibi_bias_max = arguments.positive("alibi_bias_max", alibi_bias_max)
         self.symmetric = arguments.flag("symmetric", symmetric)
+        self.time_unit = arguments.optional_positive("time_unit", time_unit)
 
     def slopes(self, num_heads: int) -> np.ndarray:
         """A geometric series for a power of two of heads; further heads take its half steps."""
@@ -49,7 +52,12 @@ class AlibiBias(ScoreBias):
 
     def score_bias(self, query_positions: Tensor, key_positions: Tensor, num_heads: int) -> Tensor:
         dtype = backend.at_least_float32(self.compute_dtype)
-        distance = ops.cast(ops.abs(offsets(query_positions, key_positions)), dtype)
+        if self.time_unit is None:
+            offset = offsets(query_positions, key_positions)
+        else:
+            pair = ops.expand_dims(key_positions, 1), ops.expand_dims(query_positions, 2)
+            offset = timestamps.differences(*pair) / self.time_unit
+        distance = ops.cast(ops.abs(offset), dtype)
         slopes = ops.convert_to_tensor(-self.slopes(num_heads).reshape(1, -1, 1, 1), dtype)
         return ops.expand_dims(distance, 1) * slopes
 
@@ -58,4 +66,4 @@ class AlibiBias(ScoreBias):
 
     def get_config(self) -> dict[str, Any]:
         own = {"alibi_bias_max": self.alibi_bias_max, "symmetric": self.symmetric}
-        return {**super().get_config(), **own}
+        return {**super().get_config(), **own, "time_unit": self.time_unit}

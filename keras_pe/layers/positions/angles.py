@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
+from keras_pe.layers.positions.timestamps import fraction_of
 
 _DIGIT = 2048  # Three digits cover int32. A digit times a 12-bit fraction is exact in float32.
 _FEW = 256
@@ -17,12 +18,18 @@ def geometric_frequencies(count: int, width: float, max_wavelength: float) -> np
     return max_wavelength ** (-2.0 * np.arange(count) / width)
 
 
-def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Tensor, Tensor]:
+def sin_cos(
+    positions: Tensor, frequencies: np.ndarray, dtype: str, time_unit: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Two tensors of shape `(*positions.shape, frequencies)`, in float32 or float64.
 
-    NumPy positions give constants, computed once.
+    NumPy positions give constants, computed once. With a `time_unit`, they are split timestamps.
     """
     dtype = backend.at_least_float32(dtype)
+    if time_unit is not None:
+        digits = [d for part in (2, 1, 0) for d in _digits(positions[..., part], 2)]
+        angles = _reduced_angles(digits, fraction_of(positions), frequencies / time_unit)
+        return ops.cast(ops.sin(angles), dtype), ops.cast(ops.cos(angles), dtype)
     if isinstance(positions, np.ndarray):
         tables = _tables(positions.astype("float64").tobytes(), frequencies.tobytes(), dtype)
         shape = (*positions.shape, len(frequencies))
@@ -34,8 +41,12 @@ def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Ten
             return sin_cos(visible, frequencies, dtype)
     if dtype == "float64":
         angles = _column(positions, dtype) * ops.convert_to_tensor(frequencies, dtype)
+    elif backend.is_float(positions):
+        whole = ops.floor(positions)
+        digits = _digits(ops.cast(whole, "int32"), 3)
+        angles = _reduced_angles(digits, positions - whole, frequencies)
     else:
-        angles = _reduced_angles(positions, frequencies)
+        angles = _reduced_angles(_digits(positions, 3), None, frequencies)
     return ops.sin(angles), ops.cos(angles)
 
 
@@ -45,23 +56,29 @@ def _tables(positions: bytes, frequencies: bytes, dtype: str) -> tuple[np.ndarra
     return np.sin(angles).astype(dtype), np.cos(angles).astype(dtype)
 
 
-def _reduced_angles(positions: Tensor, frequencies: np.ndarray) -> Tensor:
+def _digits(whole: Tensor, count: int) -> list[Tensor]:
+    """The lowest first. The last one keeps the sign, and all that is left."""
+    if count == 1:
+        return [whole]
+    higher = ops.floor_divide(whole, _DIGIT)
+    return [whole - higher * _DIGIT, *_digits(higher, count - 1)]
+
+
+def _reduced_angles(
+    digits: list[Tensor], fraction: Tensor | None, frequencies: np.ndarray
+) -> Tensor:
     """The angles with whole turns taken out before float32 can round them.
 
-    A position is split into digits. The turns per unit of each digit are reduced on the host
+    The turns per unit of each digit are reduced on the host
     and split into a coarse part, whose product with the digit is exact and so can be reduced
     again, and a remainder too small for its rounding to matter.
     """
     turns_per_position = frequencies / (2 * np.pi)
     turns: Tensor = 0.0
-    if backend.is_float(positions):
-        whole = ops.floor(positions)
-        fraction = _column(positions - whole, "float32")
-        turns, positions = fraction * _constant(turns_per_position), ops.cast(whole, "int32")
-    for place in range(3):
-        higher = ops.floor_divide(positions, _DIGIT)
-        digit = positions - higher * _DIGIT if place < 2 else positions
-        digit, positions = _column(digit, "float32"), higher
+    if fraction is not None:
+        turns = _column(fraction, "float32") * _constant(turns_per_position)
+    for place, whole in enumerate(digits):
+        digit = _column(whole, "float32")
         unit = (turns_per_position * _DIGIT**place) % 1.0
         coarse = np.round(unit * 4096) / 4096
         product = digit * _constant(coarse)

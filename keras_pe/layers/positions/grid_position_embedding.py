@@ -1,11 +1,14 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_pe import arguments
+from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
+from keras_pe.layers.checks import ValueChecks
 from keras_pe.layers.positions.grid_scheme import GridScheme
 
 
@@ -13,11 +16,13 @@ from keras_pe.layers.positions.grid_scheme import GridScheme
 class GridPositionEmbedding(GridScheme):
     """A learned vector for each cell of an image or video grid.
 
-    `transfer_weights` fits a trained table to another resolution.
+    Between the centres of cells it is interpolated linearly along each axis. `transfer_weights`
+    makes a table for another resolution.
 
     Args:
         grid_shape: Sizes of the axes, such as `(rows, columns)` or `(frames, rows, columns)`.
         initializer: Initializer of the `(cells, width)` table.
+        **kwargs: `resize` and `num_extra_tokens`, as in `GridScheme`.
 
     Call arguments:
         inputs: `(batch, *grid_shape, width)` or `(batch, cells, width)`.
@@ -45,7 +50,7 @@ class GridPositionEmbedding(GridScheme):
     def build(self, input_shape: Shape) -> None:
         self.position_embeddings = self.add_weight(
             name="embeddings",
-            shape=(self.fixed_length, input_shape[-1]),
+            shape=(math.prod(self.grid_shape), input_shape[-1]),
             initializer=self.initializer,
         )
 
@@ -54,7 +59,23 @@ class GridPositionEmbedding(GridScheme):
         return tuple(self.grid_shape)
 
     def encode(self, positions: Tensor, width: int) -> Tensor:
-        return self._read(self.position_embeddings, positions)
+        if len(positions.shape) == 2:
+            return self._read(self.position_embeddings, positions)
+        points, checks = ops.cast(positions, self.variable_dtype), ValueChecks()
+        points = self._cells_only(points, positions)
+        corners: list[tuple[Tensor, Tensor]] = [(0, 1.0)]  # The row and the weight of each.
+        for axis, size in enumerate(self.grid_shape):
+            checks.require(
+                (points[..., axis] >= -0.5) & (points[..., axis] <= size - 0.5),
+                lambda: f"A coordinate is outside the cells of `grid_shape`, {self.grid_shape}.",
+            )
+            along = ops.clip(points[..., axis], 0, size - 1)
+            lower = ops.clip(ops.cast(along, "int32"), 0, max(size - 2, 0))
+            share = ops.expand_dims(along - ops.cast(lower, along.dtype), -1)
+            sides = [(lower, 1 - share), (lower + 1, share)][:size]
+            corners = [(row * size + i, w * part) for row, w in corners for i, part in sides]
+        vectors = sum(backend.take(self.position_embeddings, row, axis=0) * w for row, w in corners)
+        return checks.apply(self._cells_only(vectors, positions))
 
     def get_config(self) -> dict[str, Any]:
         own = {"initializer": keras.initializers.serialize(self.initializer)}

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from keras import ops
@@ -22,6 +23,7 @@ class GridRotaryEmbedding(GridScheme):
         grid_shape: Sizes of the axes, such as `(rows, columns)` or `(frames, rows, columns)`.
         max_wavelength: The base of the frequencies. Grid axes are short, so the default is low.
         pairing: As in `RotaryEmbedding`.
+        **kwargs: `resize` and `num_extra_tokens`, as in `GridScheme`.
 
     Call arguments:
         inputs: `(batch, *grid_shape, features)` or `(batch, cells, features)`, with or without
@@ -63,12 +65,17 @@ class GridRotaryEmbedding(GridScheme):
         return self._rotate(x, self.positions_along(x, 1, start_index, positions))
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        def along_axis(coordinate: Tensor, pairs: int) -> Tensor:
+        def along_axis(is_cosine: bool, coordinate: Tensor, pairs: int) -> Tensor:
             frequencies = geometric_frequencies(pairs, 2 * pairs, self.max_wavelength)
-            return ops.stack(sin_cos(coordinate, frequencies, backend.dtype_of(x)), axis=-2)
+            sin, cos = sin_cos(coordinate, frequencies, backend.dtype_of(x))
+            # Less one, so that the zeros of a token with no cell leave it as it is.
+            return cos - 1 if is_cosine else sin
 
-        tables = ops.unstack(self._per_axis(along_axis, positions, int(x.shape[-1])), 2, axis=-2)
-        sin, cos = (spread(table, 1, len(x.shape)) for table in tables)
+        sin, cos = (
+            self._per_axis(partial(along_axis, is_cosine), positions, int(x.shape[-1]))
+            for is_cosine in (False, True)
+        )
+        sin, cos = (spread(table, 1, len(x.shape)) for table in (sin, cos + 1))
         return rotate(x, sin, cos, self.pairing)
 
     def get_config(self) -> dict[str, Any]:

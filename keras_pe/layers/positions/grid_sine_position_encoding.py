@@ -16,6 +16,7 @@ class GridSinePositionEncoding(GridScheme):
         grid_shape: Sizes of the axes, such as `(rows, columns)` or `(frames, rows, columns)`.
         max_wavelength: As in `SinePositionEncoding`.
         layout: As in `SinePositionEncoding`, within each axis's share.
+        **kwargs: `resize` and `num_extra_tokens`, as in `GridScheme`.
 
     Call arguments:
         inputs: `(batch, *grid_shape, width)` or `(batch, cells, width)`.

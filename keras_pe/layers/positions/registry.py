@@ -9,10 +9,31 @@ from keras_pe.layers.positions.relative_position_bias import RelativePositionBia
 from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.positions.scheme import PositionScheme
 from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
+from keras_pe.layers.positions.shaw_embedding import ShawEmbedding
+from keras_pe.layers.positions.xpos_embedding import XPosEmbedding
+from keras_pe.layers.positions.fire_bias import FireBias
+from keras_pe.layers.positions.contextual_encoding import ContextualPositionEncoding
 from keras_pe.layers.sharing import deserialize_shared
 
 EMBEDDING_NAMES = ("sine", "learned")
-ATTENTION_NAMES = ("rotary", "alibi", "relative")
+ATTENTION_NAMES = ("rotary", "alibi", "relative", "shaw", "xpos", "fire", "cope")
+_WITHOUT_ARGUMENTS = {
+    "sine": SinePositionEncoding,
+    "rotary": RotaryEmbedding,
+    "alibi": AlibiBias,
+    "shaw": ShawEmbedding,
+    "xpos": XPosEmbedding,
+    "fire": FireBias,
+    "cope": ContextualPositionEncoding,
+}
+
+
+def get_attention_scheme(position: Any, causal: bool, dtype: Any) -> PositionScheme | None:
+    scheme = get_scheme(position, ATTENTION_NAMES, causal=causal, dtype=dtype)
+    if scheme is not None and not scheme.acts_in_attention:
+        allowed = "a scheme that acts in attention (AddPositions takes those for embeddings)"
+        arguments.refuse("position", position, allowed)
+    return scheme
 
 
 def get_scheme(
@@ -41,6 +62,5 @@ def get_scheme(
     elif position == "relative":
         scheme = RelativePositionBias(bidirectional=not causal, **layer_arguments)
     else:
-        plain = {"sine": SinePositionEncoding, "rotary": RotaryEmbedding, "alibi": AlibiBias}
-        scheme = plain[position](**layer_arguments)
+        scheme = _WITHOUT_ARGUMENTS[position](**layer_arguments)
     return get_scheme(scheme, names)

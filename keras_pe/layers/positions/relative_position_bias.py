@@ -8,7 +8,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
-from keras_pe.layers.positions.score_bias import ScoreBias, offsets
+from keras_pe.layers.positions.score_bias import ScoreBias, clipped_offsets
 
 
 @register
@@ -87,12 +87,10 @@ class RelativePositionBias(ScoreBias):
 
     def score_bias(self, query_positions: Tensor, key_positions: Tensor, num_heads: int) -> Tensor:
         self._check_heads(num_heads)
-        if backend.is_float(key_positions):
-            raise ValueError("`positions` must be integers for RelativePositionBias, not floats.")
         reach = self.max_distance
         buckets = self.buckets(np.arange(-reach, reach + 1)).astype("int32")
         by_offset = backend.take(self.embeddings, buckets, axis=0)
-        rows = ops.clip(offsets(query_positions, key_positions), -reach, reach) + reach
+        rows = clipped_offsets(self, query_positions, key_positions, reach)
         return ops.transpose(backend.take(by_offset, rows, axis=0), (0, 3, 1, 2))
 
     def _check_heads(self, num_heads: Any) -> None:

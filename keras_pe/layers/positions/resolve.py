@@ -53,6 +53,18 @@ def segment_runs(segment_ids: Tensor) -> Tensor:
     return ops.cumsum(ops.cast(_starts_run(segment_ids), "int32"), axis=1)
 
 
+def highest_positions(positions: Tensor, runs: Tensor | None) -> Tensor:
+    """For each token, the highest position in its row, or in its run of `segment_runs`."""
+    positions = ops.convert_to_tensor(positions)
+    if runs is None:
+        return positions * 0 + ops.max(positions, axis=1, keepdims=True)
+    positions = positions + ops.zeros_like(runs, positions.dtype)
+    batch, length = ops.shape(runs)
+    groups = ops.reshape(runs + ops.expand_dims(backend.arange(batch), 1) * length, (-1,))
+    highest = ops.segment_max(ops.reshape(positions, (-1,)), groups, batch * length)
+    return ops.reshape(backend.take(highest, groups, axis=0), (batch, length))
+
+
 def _starts_run(segment_ids: Tensor) -> Tensor:
     slots = backend.arange(ops.shape(segment_ids)[1])
     return ops.not_equal(segment_ids, backend.take(segment_ids, ops.maximum(slots - 1, 0), axis=1))

@@ -1,12 +1,15 @@
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
 from keras_pe.layers.positions.angles import sin_cos
+from keras_pe.layers.positions.resolve import highest_positions
 from keras_pe.layers.positions.rotary_scaling import RotaryScaling
 from keras_pe.layers.positions.scheme import PositionScheme, sequence_axis, spread
 
@@ -34,11 +37,12 @@ class RotaryEmbedding(PositionScheme):
     Args:
         max_wavelength: The base of the frequencies, often called theta.
         scaling_factor: How many times longer than the trained length the context is.
-        rope_type: `"linear"`, `"ntk"`, `"yarn"` or `"llama3"`. KerasHub's `"dynamic"` is also
-            accepted: it divides all frequencies by `scaling_factor ** (d / (d - 2))`.
+        rope_type: `"linear"`, `"ntk"`, `"yarn"` or `"llama3"`; or `"longrope"` or `"dynamic_ntk"`,
+            which follow the length of each sequence. KerasHub's `"dynamic"` is also accepted: it
+            divides all frequencies by `scaling_factor ** (d / (d - 2))`.
         beta_fast: YaRN leaves alone the pairs that turn more often than this in the trained length.
         beta_slow: YaRN fully scales the pairs that turn less often than this.
-        original_max_position_embeddings: The trained length, for YaRN and Llama 3.
+        original_max_position_embeddings: The trained length.
         truncate: Whether YaRN rounds the ends of its ramp to whole pairs.
         sequence_axis: The axis that positions run along, when called as a layer.
         feature_axis: The axis of the features, when called as a layer.
@@ -47,6 +51,11 @@ class RotaryEmbedding(PositionScheme):
         rotary_dim: Rotate only this many leading features. Default: all.
         low_freq_factor: Llama 3 fully scales the pairs that turn less often than this.
         high_freq_factor: Llama 3 leaves alone the pairs that turn more often than this.
+        short_factor: LongRoPE divides each pair's frequency by these within the trained length.
+        long_factor: It divides them by these in a longer sequence.
+        attention_factor: Multiplies queries and keys. Default: that of YaRN or LongRoPE, or 1.
+        sections: For positions with several axes, how many pairs each axis turns, in order.
+        time_unit: Makes `positions` timestamps, of which this difference counts as one position.
 
     Call arguments:
         inputs: `(batch, length, features)` or `(batch, length, heads, features)`.
@@ -80,6 +89,12 @@ class RotaryEmbedding(PositionScheme):
         rotary_dim: int | None = None,
         low_freq_factor: float = 1.0,
         high_freq_factor: float = 4.0,
+        *,
+        short_factor: Sequence[float] | None = None,
+        long_factor: Sequence[float] | None = None,
+        attention_factor: float | None = None,
+        sections: Sequence[int] | None = None,
+        time_unit: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -91,7 +106,10 @@ class RotaryEmbedding(PositionScheme):
         self.denominator_dim = arguments.optional_integer("denominator_dim", denominator_dim)
         self.pairing = arguments.choice("pairing", pairing, PAIRINGS)
         self.rotary_dim = arguments.optional_integer("rotary_dim", rotary_dim, 2)
-        self._scaling = RotaryScaling(
+        self.sections = None if sections is None else arguments.sizes("sections", sections)
+        self.num_axes = len(self.sections or (1,))
+        self.time_unit = arguments.optional_positive("time_unit", time_unit)
+        scaling = RotaryScaling(
             rope_type=rope_type,
             scaling_factor=scaling_factor,
             original_max_position_embeddings=original_max_position_embeddings,
@@ -100,7 +118,19 @@ class RotaryEmbedding(PositionScheme):
             truncate=truncate,
             low_freq_factor=low_freq_factor,
             high_freq_factor=high_freq_factor,
+            short_factor=short_factor,
+            long_factor=long_factor,
+            attention_factor=attention_factor,
         )
+        self._set_scaling(scaling)
+
+    def _set_scaling(self, scaling: RotaryScaling) -> None:
+        if (self.num_axes > 1) + (self.time_unit is not None) + scaling.follows_length > 1:
+            raise ValueError(
+                "`sections`, `time_unit` and a `rope_type` that follows the length cannot be "
+                "combined."
+            )
+        self._scaling = scaling
 
     @property
     def scaling(self) -> RotaryScaling:
@@ -114,12 +144,15 @@ class RotaryEmbedding(PositionScheme):
     truncate = _scaling_property("truncate")
     low_freq_factor = _scaling_property("low_freq_factor")
     high_freq_factor = _scaling_property("high_freq_factor")
+    short_factor = _scaling_property("short_factor")
+    long_factor = _scaling_property("long_factor")
+    attention_factor = _scaling_property("attention_factor")
 
     def rescale(self, **changes: Any) -> None:
         """Changes scaling arguments. `set_rotary_scaling` also renews compiled functions."""
         for name in changes:
             arguments.choice("scaling argument", name, sorted(_SCALING_ARGUMENTS))
-        self._scaling = replace(self._scaling, **changes)
+        self._set_scaling(replace(self._scaling, **changes))
         self.revision += 1
 
     def build(self, input_shape: Shape) -> None:
@@ -131,7 +164,20 @@ class RotaryEmbedding(PositionScheme):
         if width % 2 or width > features:
             allowed = f"even and at most the number of features per head, {features}"
             arguments.refuse("rotary_dim", width, allowed)
+        if self.sections is not None and 2 * sum(self.sections) != width:
+            arguments.refuse("sections", self.sections, f"a split of the {width // 2} pairs")
         return width
+
+    def coordinates(self, positions: Tensor, segments: Tensor | None = None) -> Tensor:
+        """A scaling that follows the length gets that too, on a last axis after the position."""
+        positions = super().coordinates(positions, segments)
+        if not self._scaling.follows_length:
+            return positions
+        return ops.stack([positions, highest_positions(positions, segments) + 1], axis=-1)
+
+    @property
+    def coordinates_key(self) -> Any:
+        return super().coordinates_key, self._scaling.follows_length
 
     def transform(self, queries: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         sin, cos = (spread(table, 1, 4) for table in self._tables(positions, queries))
@@ -156,12 +202,37 @@ class RotaryEmbedding(PositionScheme):
         return sequence_axis("sequence_axis", order.index(axis), moved), features
 
     def _tables(self, positions: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        frequencies = self._scaling.frequencies(
-            self.rotated_width(int(x.shape[-1])), self.max_wavelength, self.denominator_dim
-        )
-        sin, cos = sin_cos(positions, frequencies, backend.dtype_of(x))
+        width, dtype = self.rotated_width(int(x.shape[-1])), backend.dtype_of(x)
+        frequencies = self._scaling.frequencies(width, self.max_wavelength, self.denominator_dim)
+        if self._scaling.follows_length:
+            sin, cos = self._by_length(positions[..., 0], positions[..., 1:], frequencies, dtype)
+        elif self.num_axes > 1:
+            shares = np.split(frequencies, np.cumsum(self.sections or ())[:-1])
+            tables = [sin_cos(positions[..., i], share, dtype) for i, share in enumerate(shares)]
+            sin, cos = (ops.concatenate(parts, axis=-1) for parts in zip(*tables, strict=True))
+        else:
+            sin, cos = sin_cos(positions, frequencies, dtype, self.time_unit)
         amplitude = self._scaling.amplitude
         return (sin, cos) if amplitude == 1 else (sin * amplitude, cos * amplitude)
+
+    def _by_length(
+        self, positions: Tensor, length: Tensor, frequencies: np.ndarray, dtype: str
+    ) -> tuple[Tensor, Tensor]:
+        """The tables of `frequencies`, or those for long sequences where `length` asks for them."""
+        scaling, pairs = self._scaling, len(frequencies)
+        short, trained = sin_cos(positions, frequencies, dtype), scaling.original_max_position_embeddings
+        if scaling.rope_type == "longrope":
+            ratios = scaling.per_pair("short_factor", pairs) / scaling.per_pair("long_factor", pairs)
+            long = sin_cos(positions, frequencies * ratios, dtype)
+        else:
+            exact, factor = backend.at_least_float32(dtype), scaling.scaling_factor
+            stretch = ops.maximum(factor * ops.cast(length, exact) / trained - (factor - 1), 1.0)
+            powers = ops.convert_to_tensor(-np.arange(pairs) / max(pairs - 1, 1), exact)
+            slowed = ops.convert_to_tensor(frequencies, exact) * ops.exp(ops.log(stretch) * powers)
+            angles = ops.expand_dims(ops.cast(positions, exact), -1) * slowed
+            long = ops.sin(angles), ops.cos(angles)
+        sin, cos = (ops.where(length > trained, a, b) for a, b in zip(long, short, strict=True))
+        return sin, cos
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -173,6 +244,8 @@ class RotaryEmbedding(PositionScheme):
             "denominator_dim": self.denominator_dim,
             "pairing": self.pairing,
             "rotary_dim": self.rotary_dim,
+            "sections": self.sections,
+            "time_unit": self.time_unit,
         }
 
 

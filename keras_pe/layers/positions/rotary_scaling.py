@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from keras_pe import arguments
 from keras_pe.layers.positions.angles import geometric_frequencies
 
-ROPE_TYPES = ("linear", "ntk", "yarn", "llama3", "dynamic")
+ROPE_TYPES = ("linear", "ntk", "yarn", "llama3", "dynamic", "longrope", "dynamic_ntk")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class RotaryScaling:
     truncate: bool = True
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    short_factor: Any = None
+    long_factor: Any = None
+    attention_factor: float | None = None
 
     def __post_init__(self) -> None:
         arguments.choice("rope_type", self.rope_type, ROPE_TYPES)
@@ -33,14 +37,39 @@ class RotaryScaling:
             floor = arguments.positive(low, getattr(self, low))
             if arguments.positive(high, getattr(self, high)) <= floor:
                 arguments.refuse(high, getattr(self, high), f"above `{low}`, which is {floor}")
+        arguments.optional_positive("attention_factor", self.attention_factor)
+        for name in ("short_factor", "long_factor"):
+            factors = getattr(self, name)
+            if factors is not None or self.rope_type == "longrope":
+                if not np.iterable(factors):
+                    arguments.refuse(name, factors, "a list with a number for each pair")
+                object.__setattr__(self, name, tuple(arguments.positive(name, x) for x in factors))
+
+    @property
+    def follows_length(self) -> bool:
+        """Whether the frequencies change once a sequence is longer than the trained length."""
+        return self.rope_type in ("longrope", "dynamic_ntk")
 
     @property
     def amplitude(self) -> float:
-        """YaRN sharpens attention by lengthening queries and keys."""
-        return 1 + 0.1 * math.log(max(self.scaling_factor, 1)) if self.rope_type == "yarn" else 1.0
+        """YaRN and LongRoPE sharpen attention by lengthening queries and keys."""
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = math.log(max(self.scaling_factor, 1))
+        if self.rope_type == "longrope" and growth:
+            return math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
+        return 1 + 0.1 * growth if self.rope_type == "yarn" else 1.0
+
+    def per_pair(self, name: str, pairs: int) -> np.ndarray:
+        if len(factors := getattr(self, name)) != pairs:
+            arguments.refuse(name, factors, f"a list with a number for each of the {pairs} pairs")
+        return np.array(factors)
 
     def frequencies(self, width: int, base: float, denominator: int | None = None) -> np.ndarray:
-        """Radians per position for each of the `width // 2` pairs, in float64."""
+        """Radians per position for each of the `width // 2` pairs, in float64.
+
+        For the scalings that follow the length, these hold within the trained length.
+        """
         factor = self.scaling_factor
         stretch = factor ** (width / max(width - 2, 1))
         if self.rope_type == "ntk":
@@ -50,8 +79,10 @@ class RotaryScaling:
             return plain / factor
         if self.rope_type == "dynamic":
             return plain / stretch
-        if self.rope_type == "ntk":
+        if self.rope_type in ("ntk", "dynamic_ntk"):
             return plain
+        if self.rope_type == "longrope":
+            return plain / self.per_pair("short_factor", width // 2)
         if self.rope_type == "yarn":
             slowed = self._yarn_ramp(width, base)
         else:

@@ -10,6 +10,7 @@ from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import BaseLayer
 from keras_pe.layers.masks import MaskKeepingTensor
 from keras_pe.layers.positions.resolve import resolve_positions
+from keras_pe.layers.positions.timestamps import as_split
 from keras_pe.layers.sharing import Shareable
 
 
@@ -43,6 +44,9 @@ class PositionScheme(Shareable, BaseLayer):
     fixed_length: int | None = None
     #: How many numbers a position has, such as 2 for a point in a plane.
     num_axes = 1
+    #: Set by schemes that take timestamps: the difference between two that counts as one position.
+    time_unit: float | None = None
+    needs_causal_mask = False
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         """As in Keras, but the weight is read in float32 under mixed precision too."""
@@ -77,8 +81,10 @@ class PositionScheme(Shareable, BaseLayer):
         """
         raise NotImplementedError
 
-    def coordinates(self, positions: Tensor) -> Tensor:
+    def coordinates(self, positions: Tensor, segments: Tensor | None = None) -> Tensor:
         """`positions` as the hooks take them. One number for a token stands for all its axes."""
+        if self.time_unit is not None:
+            return as_split(positions)
         if len(positions.shape) == 3:
             sizes = {"batch": None, "length": None, "axes": self.num_axes}
             arguments.shape("positions", positions.shape, **sizes)
@@ -86,6 +92,11 @@ class PositionScheme(Shareable, BaseLayer):
         if self.num_axes == 1 or self.fixed_length:  # A grid takes the numbers of its cells too.
             return positions
         return ops.stack([positions] * self.num_axes, axis=-1)
+
+    @property
+    def coordinates_key(self) -> Any:
+        """Equal for schemes whose `coordinates` are the same, so that blocks can share them."""
+        return type(self), self.num_axes, self.time_unit
 
     @property
     def max_length(self) -> int | None:

@@ -13,6 +13,15 @@ def offsets(query_positions: Tensor, key_positions: Tensor) -> Tensor:
     return ops.expand_dims(key_positions, 1) - ops.expand_dims(query_positions, 2)
 
 
+def clipped_offsets(
+    scheme: PositionScheme, query_positions: Tensor, key_positions: Tensor, reach: int
+) -> Tensor:
+    """For each pair, its row in a table of the offsets from `-reach` to `reach`."""
+    if backend.is_float(key_positions):
+        raise ValueError(f"`positions` must be integers for {type(scheme).__name__}, not floats.")
+    return ops.clip(offsets(query_positions, key_positions), -reach, reach) + reach
+
+
 class ScoreBias(PositionScheme):
     """A scheme that, called as a layer, adds its `score_bias` hook to attention scores."""
 

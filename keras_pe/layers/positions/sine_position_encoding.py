@@ -21,6 +21,7 @@ class SinePositionEncoding(PositionScheme):
     Args:
         max_wavelength: The base of the geometric series of wavelengths.
         layout: `"interleaved"`, or `"concatenated"` for all sines and then all cosines.
+        time_unit: Makes `positions` timestamps, of which this difference counts as one position.
 
     Call arguments:
         inputs: `(batch, length, width)`. Only its shape and mask are used.
@@ -39,28 +40,31 @@ class SinePositionEncoding(PositionScheme):
     """
 
     def __init__(
-        self, max_wavelength: float = 10000, layout: str = "interleaved", **kwargs: Any
+        self, max_wavelength: float = 10000, layout: str = "interleaved", time_unit: float | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.max_wavelength = arguments.positive("max_wavelength", max_wavelength)
         self.layout = arguments.choice("layout", layout, LAYOUTS)
+        self.time_unit = arguments.optional_positive("time_unit", time_unit)
 
     def build(self, input_shape: Shape) -> None:
         sequence_axis("seq_axis", self.seq_axis, input_shape)
 
     def encode(self, positions: Tensor, width: int) -> Tensor:
-        return sinusoids(positions, width, self.max_wavelength, self.layout, self.compute_dtype)
+        settings = self.max_wavelength, self.layout, self.compute_dtype, self.time_unit
+        return sinusoids(positions, width, *settings)
 
     def get_config(self) -> dict[str, Any]:
         own = {"max_wavelength": self.max_wavelength, "layout": self.layout}
-        return {**super().get_config(), **own}
+        return {**super().get_config(), **own, "time_unit": self.time_unit}
 
 
 def sinusoids(
-    positions: Tensor, width: int, max_wavelength: float, layout: str, dtype: str
+    positions: Tensor, width: int, max_wavelength: float, layout: str, dtype: str, time_unit: float | None = None
 ) -> Tensor:
     pairs = (width + 1) // 2
-    sin, cos = sin_cos(positions, geometric_frequencies(pairs, width, max_wavelength), dtype)
+    frequencies = geometric_frequencies(pairs, width, max_wavelength)
+    sin, cos = sin_cos(positions, frequencies, dtype, time_unit)
     stacked = ops.stack([sin, cos], axis=-1 if layout == "interleaved" else -2)
     encoding = ops.reshape(stacked, (*ops.shape(sin)[:-1], 2 * pairs))
     return encoding[..., :width] if width % 2 else encoding
