@@ -7,12 +7,23 @@ import keras
 from keras import ops
 
 from keras_pe.backend.overrides import overridable
-from keras_pe.backend.tensors import Shape, Tensor, at_least_float32, dtype_of, is_static, size
+from keras_pe.backend.tensors import Shape, Tensor, at_least_float32, dtype_of, is_static
 
 
 @overridable
 def shape(x: Tensor) -> Shape:
     return ops.shape(x)
+
+
+def size(x: Tensor, axis: int) -> int | Tensor:
+    """The size of an axis: a Python integer where it is static, else an int32 scalar."""
+    dimension = ops.shape(x)[axis]
+    return dimension if isinstance(dimension, int) else size_as_tensor(dimension, x)
+
+
+@overridable
+def size_as_tensor(dimension: Any, like: Tensor) -> Tensor:
+    return ops.cast(dimension, "int32")
 
 
 @overridable
@@ -36,6 +47,13 @@ def reshape(x: Tensor, sizes: Shape) -> Tensor:
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The indices must be in range."""
     return ops.take(x, indices, axis=axis)
+
+
+def take_along_last(x: Tensor, indices: Tensor) -> Tensor:
+    """`ops.take_along_axis` on the last axis, in a form that every export takes."""
+    rows = reshape(indices, (-1, shape(indices)[-1]))
+    starts = ops.expand_dims(arange(shape(rows)[0]) * x.shape[-1], 1)
+    return reshape(take(reshape(x, (-1,)), starts + rows, axis=0), shape(indices))
 
 
 @overridable

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
-from keras import ops
 
 Tensor: TypeAlias = Any
 Shape: TypeAlias = Sequence[Any]
@@ -29,9 +28,3 @@ def at_least_float32(dtype: str) -> str:
 
 def is_static(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes)
-
-
-def size(x: Tensor, axis: int) -> int | Tensor:
-    """The size of an axis: a Python integer where it is static, else an int32 scalar."""
-    dimension = ops.shape(x)[axis]
-    return dimension if isinstance(dimension, int) else ops.cast(dimension, "int32")

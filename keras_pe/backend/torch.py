@@ -106,6 +106,13 @@ def shape(x: Tensor) -> Shape:
     return x.shape
 
 
+def size_as_tensor(dimension: Any, like: Tensor) -> Tensor:
+    # Keras would turn a symbolic size into a number, which fixes it in an export.
+    if isinstance(dimension, torch.SymInt):
+        return like.new_full((), dimension, dtype=torch.int32)
+    return PORTABLE["size_as_tensor"](dimension, like)
+
+
 def cast(x: Tensor | keras.Variable, dtype: Any) -> Tensor:
     x = x.value if isinstance(x, keras.Variable) else x
     return x if x.dtype == dtype else x.to(dtype)

@@ -1,12 +1,21 @@
 """Position schemes and Transformer blocks."""
 
+from keras_pe.layers.attention.cached import CachedMultiHeadAttention
+from keras_pe.layers.attention.layer import MultiHeadAttention
 from keras_pe.layers.blocks.decoder import TransformerDecoder
 from keras_pe.layers.blocks.encoder import TransformerEncoder
+from keras_pe.layers.blocks.fnet_encoder import FNetEncoder
+from keras_pe.layers.blocks.norms import RMSNormalization
 from keras_pe.layers.blocks.stack import TransformerStack
+from keras_pe.layers.embeddings.flatten_grid import FlattenGrid
+from keras_pe.layers.embeddings.masked_lm_head import MaskedLMHead
+from keras_pe.layers.embeddings.reversible_embedding import ReversibleEmbedding
 from keras_pe.layers.embeddings.token_and_position_embedding import TokenAndPositionEmbedding
 from keras_pe.layers.lora import enable_lora, merge_lora
 from keras_pe.layers.positions.add_positions import AddPositions
 from keras_pe.layers.positions.alibi_bias import AlibiBias
+from keras_pe.layers.positions.contextual_encoding import ContextualPositionEncoding
+from keras_pe.layers.positions.fire_bias import FireBias
 from keras_pe.layers.positions.grid_position_embedding import GridPositionEmbedding
 from keras_pe.layers.positions.grid_rotary_embedding import GridRotaryEmbedding
 from keras_pe.layers.positions.grid_sine_position_encoding import GridSinePositionEncoding
@@ -16,51 +25,42 @@ from keras_pe.layers.positions.resizing import set_rotary_scaling, transfer_weig
 from keras_pe.layers.positions.resolve import resolve_positions
 from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.positions.scheme import PositionScheme
-from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
-from keras_pe.layers.attention.layer import MultiHeadAttention
-from keras_pe.layers.attention.cached import CachedMultiHeadAttention
-from keras_pe.layers.blocks.norms import RMSNormalization
-from keras_pe.layers.blocks.fnet_encoder import FNetEncoder
-from keras_pe.layers.embeddings.masked_lm_head import MaskedLMHead
-from keras_pe.layers.embeddings.flatten_grid import FlattenGrid
-from keras_pe.layers.embeddings.reversible_embedding import ReversibleEmbedding
 from keras_pe.layers.positions.shaw_embedding import ShawEmbedding
-from keras_pe.layers.positions.xpos_embedding import XPosEmbedding
-from keras_pe.layers.positions.fire_bias import FireBias
-from keras_pe.layers.positions.contextual_encoding import ContextualPositionEncoding
+from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
 from keras_pe.layers.positions.timestamps import split_timestamps
+from keras_pe.layers.positions.xpos_embedding import XPosEmbedding
 
 __all__ = [
-    "MultiHeadAttention",
-    "CachedMultiHeadAttention",
-    "RMSNormalization",
-    "FNetEncoder",
-    "MaskedLMHead",
-    "FlattenGrid",
-    "ReversibleEmbedding",
-    "ShawEmbedding",
-    "XPosEmbedding",
-    "FireBias",
-    "ContextualPositionEncoding",
-    "split_timestamps",
     "AddPositions",
     "AlibiBias",
+    "CachedMultiHeadAttention",
+    "ContextualPositionEncoding",
+    "FNetEncoder",
+    "FireBias",
+    "FlattenGrid",
     "GridPositionEmbedding",
     "GridRotaryEmbedding",
     "GridSinePositionEncoding",
+    "MaskedLMHead",
+    "MultiHeadAttention",
     "PositionEmbedding",
     "PositionScheme",
+    "RMSNormalization",
     "RelativePositionBias",
+    "ReversibleEmbedding",
     "RotaryEmbedding",
+    "ShawEmbedding",
     "SinePositionEncoding",
     "TokenAndPositionEmbedding",
     "TransformerDecoder",
     "TransformerEncoder",
     "TransformerStack",
+    "XPosEmbedding",
     "enable_lora",
     "merge_lora",
     "resolve_positions",
     "set_rotary_scaling",
+    "split_timestamps",
     "transfer_weights",
 ]
 

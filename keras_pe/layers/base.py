@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,16 +12,19 @@ from keras_pe import backend
 from keras_pe.keras_compat.callers import is_replaying_graph
 from keras_pe.layers.checks import check_dense, exact_in_32_bits, refuse_float64_input
 from keras_pe.layers.masks import restore_mask
+from keras_pe.layers.positions import timestamps
 from keras_pe.layers.remat import Rematerialized
 from keras_pe.layers.whole_model import StoresWholeModel
 
 register = keras.saving.register_keras_serializable(package="keras_pe")
 
-_POSITION_ARGUMENTS = ("positions", "start_index")
-#: Private methods of KerasHub's layers that its users override. Nothing here would call them.
-_KERAS_HUB_METHODS = frozenset(
+_POSITION_ARGUMENTS = ("positions", "key_positions", "start_index")
+#: Private methods of Keras and KerasHub that users override. Nothing here would call them.
+_METHODS_OF_PEERS = frozenset(
     """_apply_rotary_pos_emb _compute_cos_sin_embedding _compute_positions _get_inverse_freq
-    _get_yarn_inverse_freq _get_alibi_bias _get_slopes _compute_self_attention_mask""".split()  # noqa: SIM905
+    _get_yarn_inverse_freq _get_alibi_bias _get_slopes _compute_self_attention_mask
+    _build_attention _compute_attention _compute_attention_mask _compute_causal_mask
+    _masked_softmax""".split()  # noqa: SIM905
 )
 
 
@@ -36,12 +40,12 @@ class BaseLayer(Rematerialized, StoresWholeModel, keras.layers.Layer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in _KERAS_HUB_METHODS.intersection(vars(cls)):
+        for name in _METHODS_OF_PEERS.intersection(vars(cls)):
             methods = [x for kind in cls.__mro__ for n, x in vars(kind).items() if n != name]
             if not any(name in x.__code__.co_names for x in methods if inspect.isfunction(x)):
                 raise TypeError(
-                    f"{cls.__name__} overrides `{name}`, a private method of KerasHub that nothing "
-                    "here calls. Override `call`, or write a `PositionScheme`."
+                    f"{cls.__name__} overrides `{name}`, a private method of Keras or KerasHub "
+                    "that nothing here calls. Override `call`, or write a `PositionScheme`."
                 )
 
     def __init__(self, **kwargs: Any) -> None:
@@ -55,9 +59,18 @@ class BaseLayer(Rematerialized, StoresWholeModel, keras.layers.Layer):
         prepare: Callable[[str, Any], Any] = _from_host
         if any(isinstance(x, keras.KerasTensor) for x in values) and not is_replaying_graph():
             prepare = _in_new_graph
+        if getattr(getattr(self, "position", self), "time_unit", None) is not None:
+            prepare = partial(_with_timestamps, prepare)
         names = (*self.call_signature_parameters, *[""] * len(args))
         args = tuple(prepare(name, value) for name, value in zip(names, args, strict=False))
         return super().__call__(*args, **{name: prepare(name, x) for name, x in kwargs.items()})
+
+
+def _with_timestamps(prepare: Callable[[str, Any], Any], name: str, value: Any) -> Any:
+    """For a layer whose scheme has a `time_unit`."""
+    return prepare(
+        name, timestamps.before_narrowing(value) if name.endswith("positions") else value
+    )
 
 
 def _from_host(name: str, value: Any) -> Any:

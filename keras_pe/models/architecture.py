@@ -25,6 +25,10 @@ class Architecture:
         start_token_id: The id that a decoder starts from.
         end_token_id: The id at which `generate` stops, a list of such ids, or None.
         tie_output: Whether the output layer uses the token table.
+        embedding_scale: Multiplies the token vectors. Default: the root of `hidden_dim`.
+        embedding_norm: Whether a norm follows the embeddings and positions, as in BERT.
+        num_token_types: Adds a learned vector for each token's type, which is given as the input
+            `token_type_ids` and is 0 by default.
     """
 
     vocabulary_size: Any
@@ -36,6 +40,9 @@ class Architecture:
     start_token_id: int = 1
     end_token_id: Any = 2
     tie_output: bool = True
+    embedding_scale: float | None = None
+    embedding_norm: bool = False
+    num_token_types: int | None = None
 
     def __post_init__(self) -> None:
         size = arguments.optional_integer("vocabulary_size", self.vocabulary_size)
@@ -46,6 +53,8 @@ class Architecture:
             allowed = f"a multiple of `num_heads`, which is {self.blocks.num_heads}"
             arguments.refuse("hidden_dim", self.hidden_dim, allowed)
         arguments.flag("tie_output", self.tie_output)
+        arguments.optional_positive("embedding_scale", self.embedding_scale)
+        arguments.optional_integer("num_token_types", self.num_token_types)
         arguments.optional_integer("pad_token_id", self.pad_token_id, 0, size and size - 1)
         arguments.integer("start_token_id", self.start_token_id, 0)
         arguments.token_ids("end_token_id", self.end_token_id)
@@ -86,8 +95,8 @@ class Architecture:
         return cls(vocabulary_size, num_layers, hidden_dim, blocks, **own)
 
     def stack_arguments(self, position: Any) -> dict[str, Any]:
-        sizes = {"num_layers": self.num_layers, "max_length": self.max_length}
-        return {**vars(replace(self.blocks, position=position)), **sizes}
+        own = {name: getattr(self, name) for name in ("num_layers", "max_length", "embedding_norm")}
+        return {**vars(replace(self.blocks, position=position)), **own}
 
     def get_config(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "blocks"}

@@ -45,9 +45,14 @@ def narrowing_exactly(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(method)
     def wrapper(model: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def narrowed(inputs: Any) -> Any:
+            for side in model._parts.sides if type(inputs) is dict else ():
+                inputs = side.with_exact_times(inputs)
+            return _narrowed("x", inputs)
+
         if isinstance(held_out := kwargs.get("validation_data"), list | tuple) and held_out:
-            kwargs["validation_data"] = (_narrowed("x", held_out[0]), *held_out[1:])
-        return method(model, _narrowed("x", x), *args, **kwargs)
+            kwargs["validation_data"] = (narrowed(held_out[0]), *held_out[1:])
+        return method(model, narrowed(x), *args, **kwargs)
 
     return wrapper
 
@@ -122,12 +127,18 @@ def check_side(side: Side, named: dict[str, Any]) -> None:
     if "positions" in given:
         name, positions = side.prefix + "positions", given["positions"]
         _check_finite(name, positions)
+        scheme = side.stack.position
         if exact_in_32_bits(name, positions).dtype.kind != positions.dtype.kind:
             positions = positions.astype("float32")  # As Keras will, although they are whole.
         if positions.dtype == "float32":
             check_float32_positions(name, positions)
-        if side.stack.max_length is not None and side.stack.position.num_axes == 1:
+        if side.stack.max_length is not None and scheme is not None and scheme.num_axes == 1:
+            positions = positions if hasattr(scheme, "table_shape") else np.floor(positions)
             check_indices(positions, side.stack.max_length, "position", "the table's length")
+    if "token_type_ids" in given and side.num_token_types:
+        check_indices(
+            given["token_type_ids"], side.num_token_types, "token type", "`num_token_types`"
+        )
     if not side.reads_tokens:
         return
     ids = np.asarray(named[side.input_name])

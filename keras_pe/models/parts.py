@@ -13,10 +13,14 @@ from keras_pe.layers.sublayers import layers_in
 from keras_pe.models.architecture import Architecture
 
 
-def token_table(architecture: Architecture, dtype: Any) -> TokenEmbedding:
-    size = arguments.integer("vocabulary_size", architecture.vocabulary_size)
-    width, tied = architecture.hidden_dim, architecture.tie_output
-    return TokenEmbedding(size, width, tied, dtype=dtype, name="token_embedding")
+def token_table(
+    architecture: Architecture, dtype: Any, size: int | None = None, name: str = "token_embedding"
+) -> TokenEmbedding:
+    """With a `size` of its own, it is a source's table, which gives no logits."""
+    a, tied = architecture, architecture.tie_output or size is not None
+    size = size or arguments.integer("vocabulary_size", a.vocabulary_size)
+    options = a.embedding_scale, a.num_token_types
+    return TokenEmbedding(size, a.hidden_dim, tied, *options, dtype=dtype, name=name)
 
 
 def own_embedding(name: str, given: Any, decodes: bool = False) -> keras.Layer | None:

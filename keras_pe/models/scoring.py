@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor, distribution
-from keras_pe.keras_compat.masks import with_mask
+from keras_pe.keras_compat.masks import get_mask, with_mask
 from keras_pe.keras_compat.training import compiled_metrics, for_any_backend
 from keras_pe.layers.checks import ValueChecks, check_indices
 from keras_pe.layers.masks import both
@@ -98,16 +98,20 @@ class ScoresLogits:
     def _class_numbers(self: Any, y: Tensor, logits_shape: Any) -> Tensor | None:
         """`y` with one class number for each term, or None if it holds something else."""
         scorer = self._loss_scorer
-        if not (self._labels_are_classes or (scorer and scorers.takes_class_numbers(scorer))):
+        is_yes_or_no = scorer and scorers.is_binary(scorer) and logits_shape[-1] == 1
+        takes_numbers = is_yes_or_no or (scorer and scorers.takes_class_numbers(scorer))
+        if not (self._labels_are_classes or takes_numbers):
             return None
         if len(y.shape) < len(logits_shape):
             return y
-        return y[..., 0] if y.shape[-1] == 1 and logits_shape[-1] != 1 else None
+        return y[..., 0] if y.shape[-1] == 1 else None
 
     def _counted(self: Any, x: Any, y: Tensor, logits: Tensor) -> Tensor | None:
         """Which terms count, in the shape of `logits` without its last axis. None is all."""
         y = ops.convert_to_tensor(y)
         counted = None if x is None else self._real_steps(self._as_tensors(x), y)
+        if counted is None and len(logits.shape) == 3:
+            counted = get_mask(logits)  # That of a caller's embedding.
         labels = self._class_numbers(y, logits.shape)
         for ignored in () if labels is None else self._ignored_labels:
             counted = both(counted, ops.not_equal(ops.cast(labels, "float32"), ignored))
@@ -144,9 +148,13 @@ class ScoresLogits:
         """For NumPy arrays, which may have an axis before the batch."""
         if not isinstance(y, np.ndarray) or self._loss_scorer is None:
             return
-        if scorers.is_binary(self._loss_scorer) and (wrong := y[(y < 0) | (y > 1)]).size:
-            raise ValueError(f"A label for a binary loss must be from 0 to 1. Received: {wrong[0]}")
         classes, main = self.output.shape[-1], inputs[self._parts.sides[-1].input_name]
+        if scorers.is_binary(self._loss_scorer):
+            is_ignored = (y == IGNORED_LABEL) & (classes == 1)
+            if (wrong := y[((y < 0) | (y > 1)) & ~is_ignored]).size:
+                message = "A label for a binary loss must be from 0 to 1."
+                raise ValueError(f"{message} Received: {wrong[0]}")
+            return
         like = keras.tree.flatten(self._graph_inputs(inputs))[0]
         extra = like.ndim - len(self.inputs[0].shape)
         labels = self._class_numbers(y, (None,) * extra + self.output.shape)
@@ -154,9 +162,10 @@ class ScoresLogits:
             return
         suspect = ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
         if suspect.any() and (suspect := suspect & ~np.isin(labels, self._ignored_labels)).any():
-            if self._labels_are_classes and np.shape(main) == labels.shape:
+            if len(self.output.shape) == 3 and getattr(main, "shape", None) == labels.shape:
                 rows = keras.tree.map_structure(lambda x: join_axes(x, extra + 1), (inputs, labels))
-                suspect &= backend.to_numpy(self._real_steps(*rows)).reshape(labels.shape)
+                if (real := self._real_steps(*rows)) is not None:
+                    suspect &= backend.to_numpy(real).reshape(labels.shape)
             check_indices(labels[suspect], classes, "label", "the number of logits")
 
 

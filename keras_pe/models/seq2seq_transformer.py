@@ -13,7 +13,7 @@ from keras_pe.models.architecture import Architecture
 from keras_pe.models.cloning import cloneable
 from keras_pe.models.generative_model import GenerativeModel, check_rows
 from keras_pe.models.layout import check_splits
-from keras_pe.models.parts import own_embedding
+from keras_pe.models.parts import own_embedding, token_table
 from keras_pe.models.side import Side
 from keras_pe.models.transformer_model import Parts
 
@@ -88,7 +88,7 @@ class Seq2SeqTransformer(GenerativeModel):
             if size is not None:
                 arguments.refuse("source_vocabulary_size", size, "None beside `source_embedding`")
         elif size is not None:
-            front = TokenEmbedding(size, a.hidden_dim, dtype=dtype, name="source_embedding")
+            front = token_table(a, dtype, size, "source_embedding")
 
         is_pair = isinstance(position, list | tuple) and len(position) == 2
         first, second = position if is_pair else (position, position)
@@ -154,18 +154,21 @@ class Seq2SeqTransformer(GenerativeModel):
 
     def _prompts(self, token_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
         (source, target), pad = self._parts.sides, self.architecture.pad_token_id
-        given = {f"encoder_{n}": options.pop(n, None) for n in ("padding_mask", "positions")}
+        given = {
+            f"encoder_{n}": options.pop(n, None)
+            for n in ("padding_mask", "positions", "token_type_ids")
+        }
         if isinstance(token_ids, dict) and source.input_name in token_ids:
             for name in token_ids:
                 arguments.choice("input name", name, [source.input_name, *given])
             token_ids, given = token_ids[source.input_name], given | token_ids
             del given[source.input_name]
-        given = {name: value for name, value in given.items() if value is not None}
+        given = source.with_exact_times({k: v for k, v in given.items() if v is not None})
         sources: Any = None
         if source.reads_tokens:
             mask, positions = given.get("encoder_padding_mask"), given.get("encoder_positions")
             sources = check_rows(source, token_rows("token_ids", token_ids, pad, mask, positions))
-        if not self._pads_sources or "encoder_positions" in given:
+        if not self._pads_sources or set(given) - {"encoder_padding_mask"}:
             if isinstance(self.input[source.input_name], list | tuple):
                 token_ids = tuple(token_ids)  # A tuple holds inputs, and a list holds rows.
             named = {source.input_name: token_ids, **given}

@@ -1,34 +1,25 @@
 from typing import Any
 
-import keras
-
 from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.layers.base import register
-from keras_pe.layers.blocks.stack import TransformerStack
-from keras_pe.layers.embeddings.mean_pooling import MeanPooling
+from keras_pe.layers.embeddings.pooling import POOLINGS
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.cloning import cloneable
-from keras_pe.models.parts import own_embedding, own_head, token_table
-from keras_pe.models.side import Side
-from keras_pe.models.transformer_model import Parts, TransformerModel
+from keras_pe.models.encoder_model import EncoderModel
+from keras_pe.models.parts import own_head
+from keras_pe.models.transformer_model import Parts
 
 
 @register
-class SequenceClassifier(TransformerModel):
-    """An encoder, the mean over real tokens, and a linear layer.
-
-    It maps token ids to logits `(batch, num_classes)`. In place of the ids it takes a dict of
-    `token_ids` and, if wanted, `padding_mask` and `positions`.
+class SequenceClassifier(EncoderModel):
+    """An encoder, a pooling of its tokens, and a linear layer: logits `(batch, num_classes)`.
 
     Args:
-        position: A scheme's name or layer, or None.
         num_classes: Number of logits. One is for binary labels or regression.
-        embedding: A Keras model from anything to `(batch, length, hidden_dim)`, whose mask is
-            used. The model then takes its input, which in a dict is named `inputs`.
-        encoder: Replaces the stack: a `TransformerStack`.
-        head: Replaces the linear layer: a layer from the mean vector to logits.
-        **kwargs: The others, like the sizes, are described in `Architecture`.
+        pooling: `"mean"` averages the real tokens, and `"first"` takes the first of them.
+        head: Replaces the linear layer: a layer from the pooled vector to logits.
+        **kwargs: The others are described in `EncoderModel`.
 
     Example:
 
@@ -37,7 +28,7 @@ class SequenceClassifier(TransformerModel):
     (1, 3)
     """
 
-    _optional_inputs = ("padding_mask", "positions")
+    _optional_inputs = ("padding_mask", "positions", "token_type_ids")
 
     @cloneable
     def __init__(
@@ -51,6 +42,7 @@ class SequenceClassifier(TransformerModel):
         position: Any = "sine",
         num_classes: int = 2,
         *,
+        pooling: str = "mean",
         embedding: Any = None,
         encoder: Any = None,
         head: Any = None,
@@ -60,23 +52,17 @@ class SequenceClassifier(TransformerModel):
             kwargs, vocabulary_size, num_layers, num_heads, hidden_dim, intermediate_dim, dropout
         )
         num_classes, dtype = arguments.integer("num_classes", num_classes), kwargs.get("dtype")
-        if not a.tie_output:
-            arguments.refuse("tie_output", a.tie_output, "left out: a classifier outputs no tokens")
-        embedding, head = own_embedding("embedding", embedding), own_head(head)
-        given = {"num_classes": num_classes, "embedding": embedding, "head": head}
-        embedding = token_table(a, dtype) if embedding is None else embedding
-        head = keras.layers.Dense(num_classes, dtype=dtype, name="head") if head is None else head
-        side = Side.make("encoder", "", a, embedding, position, encoder, dtype)
+        side, given = self._side(a, position, embedding, encoder, dtype)
+        given |= {"num_classes": num_classes, "head": own_head(head)}
+        given["pooling"] = arguments.choice("pooling", pooling, POOLINGS)
+        head = self._class_head(a, given["head"], num_classes, dtype)
         super().__init__(a, Parts([side], head, given), **kwargs)
 
     @classmethod
     def _draw(cls, parts: Parts, inputs: dict[str, Any], dtype: Any) -> Tensor:
         hidden, mask, _ = parts.sides[0](inputs)
-        return parts.head(MeanPooling(dtype=dtype, name="pooling")(hidden, mask))
-
-    @property
-    def encoder(self) -> TransformerStack:
-        return self._parts.sides[0].stack
+        pooling = POOLINGS[parts.arguments["pooling"]](dtype=dtype, name="pooling")
+        return parts.head(pooling(hidden, mask))
 
     @property
     def num_classes(self) -> int:

@@ -11,7 +11,7 @@ from keras_pe.layers.base import BaseLayer, register
 
 @register
 class SequenceLayout(BaseLayer):
-    """Gives a model's graph the padding mask, the segment ids and the positions of a sequence.
+    """Gives a model's graph the padding mask, segment ids, positions and token types of a sequence.
 
     They are optional, so they cannot be inputs of the graph. The model hands those that it was
     given to this layer, and the others come out as None.
@@ -34,8 +34,9 @@ class SequenceLayout(BaseLayer):
         padding_mask: Tensor | None = None,
         segment_ids: Tensor | None = None,
         positions: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
-        return self.mask(inputs, padding_mask), segment_ids, positions
+        return self.mask(inputs, padding_mask), segment_ids, positions, token_type_ids
 
     def mask(self, inputs: Tensor, padding_mask: Tensor | None) -> Tensor | None:
         if padding_mask is not None:
@@ -54,7 +55,7 @@ class SequenceLayout(BaseLayer):
         return None
 
     def compute_output_spec(self, inputs: Tensor, **kwargs: Any) -> tuple[Tensor, ...]:
-        return tuple(keras.KerasTensor(inputs.shape[:2], t) for t in ("bool", "int32", "int32"))
+        return tuple(keras.KerasTensor(inputs.shape[:2], t) for t in ("bool", *["int32"] * 3))
 
     def get_config(self) -> dict[str, Any]:
         own = {"pad_token_id": self.pad_token_id, "starts_with_pad": self.starts_with_pad}

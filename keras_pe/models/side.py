@@ -10,12 +10,13 @@ from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.keras_compat.layers import replace_sublayers
 from keras_pe.layers.blocks.stack import TransformerStack
-from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
+from keras_pe.layers.positions import timestamps
 from keras_pe.layers.sharing import deserialize_shared
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.sequence_layout import SequenceLayout
 
-OPTIONAL_INPUTS = ("padding_mask", "segment_ids", "positions")
+OPTIONAL_INPUTS = ("padding_mask", "segment_ids", "positions", "token_type_ids")
+_STACK_PARTS = ("add_positions", "embedding_norm", "dropout", "norm")
 
 
 @dataclass
@@ -80,13 +81,22 @@ class Side:
         """This side's masks, segment ids and positions among a model's inputs."""
         return {n: inputs[self.prefix + n] for n in OPTIONAL_INPUTS if self.prefix + n in inputs}
 
+    def with_exact_times(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A model's inputs, with this side's timestamps split so that 32 bits keep them exact."""
+        name, scheme = self.prefix + "positions", self.stack.position
+        if name not in inputs or scheme is None or scheme.time_unit is None:
+            return inputs
+        return {**inputs, name: timestamps.before_narrowing(inputs[name])}
+
     def __call__(self, inputs: dict[str, Any], **cross: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The hidden states, `(batch, length, hidden_dim)`, their mask and their segment ids."""
         main = inputs[self.input_name]
-        x = self.embedding(main)
-        mask, segments, positions = self.layout(
+        x = None if self.reads_tokens else self.embedding(main)
+        mask, segments, positions, types = self.layout(
             main if self.reads_tokens else x, **self.optional_inputs(inputs)
         )
+        if self.reads_tokens:
+            x = self.embedding(main, **{"token_type_ids": types} if self.num_token_types else {})
         given = {self.stack.padding_name: mask, "segment_ids": segments}
         if self.stack.position is not None:
             given["positions"] = positions
@@ -103,15 +113,18 @@ class Side:
     @property
     def vocabulary_size(self) -> int | None:
         """That of the token table, where the embedding has one of the usual kinds."""
-        table = self.embedding.table if isinstance(self.embedding, TokenEmbedding) else None
-        return getattr(table or self.embedding, "input_dim", None)
+        return getattr(self.embedding, "input_dim", None)
+
+    @property
+    def num_token_types(self) -> int | None:
+        return getattr(self.embedding, "num_token_types", None)
 
     def cloned(self, clone: Callable[[keras.Layer], keras.Layer]) -> "Side":
         """The same side, made of the layers that `clone` gives for these."""
         old = self.stack
         if self.is_inline:
             blocks = list(map(clone, old.blocks))
-            parts = {name: getattr(old, name) for name in ("add_positions", "dropout", "norm")}
+            parts = {name: getattr(old, name) for name in _STACK_PARTS}
             parts = {name: None if x is None else clone(x) for name, x in parts.items()}
             position = (parts["add_positions"] or blocks[0]).position
             options: dict[str, Any] = {**vars(old.options), "position": None}

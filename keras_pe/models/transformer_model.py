@@ -84,7 +84,8 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
     @classmethod
     def _draw(cls, parts: Parts, inputs: dict[str, Any], dtype: Any) -> Tensor:
         """The symbolic outputs."""
-        raise NotImplementedError
+        hidden, _, _ = parts.sides[0](inputs)
+        return hidden if parts.head is None else parts.head(hidden)
 
     def _init_graph(
         self, architecture: Architecture, parts: Parts, inputs: Any, outputs: Tensor, name: Any
@@ -175,9 +176,12 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
         if self._parts.sides[0].input_name == "token_ids" and ops.is_tensor(mask):
             named.setdefault("padding_mask", mask)
         for side in self._parts.sides:
+            named = side.with_exact_times(named)
             optional = [side.prefix + name for name in side.optional_inputs(named)]
             if side.prefix + "positions" in named and side.stack.position is None:
                 raise ValueError(f"`{side.prefix}positions` needs a `position` scheme.")
+            if side.prefix + "token_type_ids" in named and not side.num_token_types:
+                raise ValueError(f"`{side.prefix}token_type_ids` needs `num_token_types`.")
             for name in [*optional, *[side.input_name] * side.reads_tokens]:
                 is_array = isinstance(named[name], np.ndarray)
                 value = exact_in_32_bits(name, named[name]) if is_array else named[name]
@@ -193,7 +197,11 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
         side, *others = self._parts.sides
         if others or not side.reads_tokens:
             return None
-        before = [layer for layer in (side.embedding, side.stack.add_positions) if layer]
+        before = [
+            layer
+            for layer in (side.embedding, side.stack.add_positions, side.stack.embedding_norm)
+            if layer
+        ]
         return {"pre_block_layers": before, "sequential_blocks": list(side.stack.blocks)}
 
     def get_config(self) -> dict[str, Any]:

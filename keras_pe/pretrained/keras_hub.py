@@ -9,6 +9,10 @@ from keras_pe import layers
 
 _REPLACED = (
     "AlibiBias",
+    "CachedMultiHeadAttention",
+    "MaskedLMHead",
+    "ReversibleEmbedding",
+    "RMSNormalization",
     "PositionEmbedding",
     "RotaryEmbedding",
     "SinePositionEncoding",
@@ -16,6 +20,14 @@ _REPLACED = (
     "TransformerDecoder",
     "TransformerEncoder",
 )
+
+
+class _TrainedFNetEncoder:
+    """KerasHub's layer mixes padding in, and its weights were trained that way."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> layers.FNetEncoder:
+        return layers.FNetEncoder.from_config({**config, "mix_padding": True})
 
 
 def load_keras_hub_model(
@@ -26,7 +38,7 @@ def load_keras_hub_model(
     KerasHub need not be installed. The arguments are those of `keras.saving.load_model`.
     """
     classes = {name: getattr(layers, name) for name in _REPLACED}
-    classes["ReversibleEmbedding"] = keras.layers.ReversibleEmbedding
+    classes["FNetEncoder"] = _TrainedFNetEncoder
     ours = {f"{p}>{name}": cls for p in ("keras_hub", "keras_nlp") for name, cls in classes.items()}
     # Registered classes outrank `custom_objects`, and an imported KerasHub has registered its own.
     registry = keras.saving.get_custom_objects()

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_pe.keras_compat.training import wrapped_function
 from keras_pe.training.loss import TokenCrossEntropy
+from keras_pe.training.perplexity import Perplexity
 
 #: Functions that read probabilities and have no `from_logits`.
 _ON_PROBABILITIES = ("kl_divergence", "categorical_generalized_cross_entropy", "dice", "tversky")
@@ -58,7 +59,7 @@ def is_built_in(scorer: Any) -> bool:
 
 
 def takes_class_numbers(scorer: Any) -> bool:
-    return isinstance(scorer, TokenCrossEntropy) or _name(scorer).startswith("sparse_")
+    return isinstance(scorer, TokenCrossEntropy | Perplexity) or _name(scorer).startswith("sparse_")
 
 
 def is_binary(scorer: Any) -> bool:

@@ -136,7 +136,9 @@ class MultiHeadAttention(CompositeLayer):
         return note("output projection", project(self.output_dense, joined, input_axes=2)), weights
 
     def _keys_and_values(self, inputs: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        sources = [x for x in (first_given(context.source, inputs), context.key_source) if x is not None]
+        sources = [
+            x for x in (first_given(context.source, inputs), context.key_source) if x is not None
+        ]
         real, cache = context.mask.keys.mask, context.cache
         if real is not None and not (cache and cache.hides_padding):
             # A weight of zero would not stop NaN or infinity in the padding.
@@ -163,7 +165,10 @@ class MultiHeadAttention(CompositeLayer):
         attention_bias: Tensor | None = None,
     ) -> Any:
         given = {
-            "padding": (first_given(value_mask, get_mask(value)), first_given(key_mask, get_mask(key))),
+            "padding": (
+                first_given(value_mask, get_mask(value)),
+                first_given(key_mask, get_mask(key)),
+            ),
             "attention_mask": attention_mask,
             "causal": use_causal_mask,
             "positions": positions,
@@ -191,7 +196,9 @@ class MultiHeadAttention(CompositeLayer):
         key = None if key is None or key is value else self._prepare("key", key)
         if key is not None:
             arguments.shape("key", key.shape[:2], batch=None, length=source.shape[1])
-        stored = StackedCache.open("cache", "cache_update_index", cache, index, self, source, checks)
+        stored = StackedCache.open(
+            "cache", "cache_update_index", cache, index, self, source, checks
+        )
         builder = MaskBuilder("", x, x if is_self else source, checks, stored)
         mask = builder.for_layer(self.options, self.position, **given)
         context = Context(mask, self.position, source, stored, return_scores, key)

@@ -9,9 +9,9 @@ from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
 from keras_pe.layers.attention.mask import HIDDEN, AttentionMask, Tokens
 from keras_pe.layers.attention.options import AttentionOptions
-from keras_pe.layers.masks import both
 from keras_pe.layers.attention.stacked_cache import StackedCache
 from keras_pe.layers.checks import ValueChecks, boolean_mask
+from keras_pe.layers.masks import both
 from keras_pe.layers.positions.resolve import resolve_positions, segment_runs
 from keras_pe.layers.positions.scheme import PositionScheme
 
@@ -66,7 +66,9 @@ class MaskBuilder:
                 resolve_positions(count, padding_mask=mask, segment_ids=keys.segments)
             )
         if positions is None:
-            keys.positions = None if scheme is None else scheme.coordinates(keys.order, keys.segments)
+            keys.positions = (
+                None if scheme is None else scheme.coordinates(keys.order, keys.segments)
+            )
             if scheme is not None and not causal and cache is None:
                 scheme.check_whole(self.source.shape)
         elif scheme is None:
@@ -110,7 +112,9 @@ class MaskBuilder:
         if attention_mask is not None and len(attention_mask.shape) == 2:
             attention_mask = ops.expand_dims(attention_mask, 0)
         if attention_mask is not None and len(attention_mask.shape) == 4:
-            allowed = ops.convert_to_tensor(boolean_mask("attention_mask", attention_mask, self.checks))
+            allowed = ops.convert_to_tensor(
+                boolean_mask("attention_mask", attention_mask, self.checks)
+            )
             scores = ops.cast(0 if bias is None else bias, "float32")
             attention_mask, bias = None, ops.where(allowed, scores, HIDDEN)
         base, window = self.from_masks(real, attention_mask), options.sliding_window

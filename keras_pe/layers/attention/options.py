@@ -70,7 +70,10 @@ class AttentionOptions(Options):
         if self.output_shape is not None:
             sizes = np.ravel(self.output_shape).tolist()
             self.output_shape = tuple(arguments.integer("output_shape", size) for size in sizes)
-        if self.attention_axes is not None and np.ravel(self.attention_axes).tolist() not in ([1], [-2]):
+        if self.attention_axes is not None and np.ravel(self.attention_axes).tolist() not in (
+            [1],
+            [-2],
+        ):
             allowed = "None or 1: reshape other inputs to (batch, length, width) first"
             arguments.refuse("attention_axes", self.attention_axes, allowed)
 

@@ -12,9 +12,9 @@ from keras_pe.backend import Shape, Tensor
 from keras_pe.layers import probe
 from keras_pe.layers.attention.layer import Context, MultiHeadAttention
 from keras_pe.layers.blocks.dropout import Dropout, StochasticDepth
-from keras_pe.layers.checks import check_sequence
 from keras_pe.layers.blocks.norms import make_norm
 from keras_pe.layers.blocks.options import OPTION_NAMES, BlockOptions
+from keras_pe.layers.checks import check_sequence
 from keras_pe.layers.composite import CompositeLayer
 from keras_pe.layers.positions.registry import get_attention_scheme
 from keras_pe.layers.sharing import serialize_shared

@@ -3,7 +3,7 @@ from typing import Any
 
 import keras
 
-from keras_pe import arguments, backend
+from keras_pe import backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.attention.cache import DecodingCache
 from keras_pe.layers.attention.layer import Context

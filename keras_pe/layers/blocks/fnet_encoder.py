@@ -79,7 +79,9 @@ class FNetEncoder(CompositeLayer):
         self._output_dropout = Dropout(self.dropout, dtype=self.dtype_policy, name="output_dropout")
 
     def _norm(self, name: str, width: int) -> keras.Layer:
-        layer = LayerNormalization(epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, name=name)
+        layer = LayerNormalization(
+            epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, name=name
+        )
         layer.build((None, None, width))
         return layer
 
@@ -110,7 +112,9 @@ class FNetEncoder(CompositeLayer):
         x = self._mixing_layer_norm.call(x + _fourier(x, real, segment_ids))
         x = ops.cast(x, self.compute_dtype)
         y = project(self._output_dense, project(self._intermediate_dense, x))
-        return checks.apply(self._output_layer_norm.call(x + self._output_dropout.call(y, training)))
+        return checks.apply(
+            self._output_layer_norm.call(x + self._output_dropout.call(y, training))
+        )
 
     def lora_targets(self) -> dict[str, list[keras.Layer]]:
         return {"feedforward": [self._intermediate_dense, self._output_dense]} if self.built else {}
@@ -138,17 +142,25 @@ def _fourier(x: Tensor, real: Tensor | None, segment_ids: Tensor | None) -> Tens
     # Sequences of unequal length need products with sines and cosines. Those also export.
     real = ops.convert_to_tensor(first_given(real, ops.ones_like(x[..., 0], "bool")))
     runs = ops.zeros_like(real, "int32") if segment_ids is None else segment_runs(segment_ids)
-    places = resolve_positions(None, padding_mask=real, segment_ids=None if segment_ids is None else runs)
+    places = resolve_positions(
+        None, padding_mask=real, segment_ids=None if segment_ids is None else runs
+    )
     x, features = backend.zero_unless(ops.expand_dims(real, -1), x), np.arange(int(x.shape[-1]))
     angles = 2 * np.pi / len(features) * np.outer(features, features)
-    spectra = [backend.linear(x, ops.convert_to_tensor(f(angles), x.dtype)) for f in (np.cos, np.sin)]
+    spectra = [
+        backend.linear(x, ops.convert_to_tensor(f(angles), x.dtype)) for f in (np.cos, np.sin)
+    ]
 
     def mix(_: Tensor, rows: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
-        own_runs, own_places = (ops.expand_dims(backend.take(v, rows, 1), 2) for v in (runs, places))
+        own_runs, own_places = (
+            ops.expand_dims(backend.take(v, rows, 1), 2) for v in (runs, places)
+        )
         seen = ops.equal(own_runs, ops.expand_dims(runs, 1)) & ops.expand_dims(real, 1)
         length = ops.maximum(ops.sum(ops.cast(seen, "int32"), axis=2, keepdims=True), 1)
         products = own_places * ops.expand_dims(places, 1)
-        turns = ops.cast(products - products // length * length, x.dtype) / ops.cast(length, x.dtype)
+        turns = ops.cast(products - products // length * length, x.dtype) / ops.cast(
+            length, x.dtype
+        )
         angles, weights = 2 * math.pi * turns, ops.cast(seen, x.dtype)
         return (ops.cos(angles) * weights) @ cosines - (ops.sin(angles) * weights) @ sines
 
@@ -157,6 +169,6 @@ def _fourier(x: Tensor, real: Tensor | None, segment_ids: Tensor | None) -> Tens
         return mix(x, backend.arange(ops.shape(x)[1]), *spectra)
     rows = np.minimum(np.arange(-(-length // _BLOCK) * _BLOCK, dtype="int32"), length - 1)
     rows = ops.convert_to_tensor(rows.reshape(-1, _BLOCK))
-    parts = ops.moveaxis(backend.take(x, rows, axis=1), 1, 0)
-    mixed = ops.moveaxis(backend.map_recomputed(mix, (parts, rows), spectra, None), 0, 1)
+    parts = ops.transpose(backend.take(x, rows, axis=1), (1, 0, 2, 3))
+    mixed = ops.transpose(backend.map_recomputed(mix, (parts, rows), spectra, None), (1, 0, 2, 3))
     return ops.reshape(mixed, (-1, rows.shape[0] * _BLOCK, x.shape[2]))[:, :length]

@@ -8,13 +8,13 @@ from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
 from keras_pe.keras_compat.masks import set_mask
 from keras_pe.layers.base import register
-from keras_pe.layers.checks import check_sequence
 from keras_pe.layers.blocks.decoder import TransformerDecoder
 from keras_pe.layers.blocks.decoding import RUNNING, Decodes, refuse_while_decoding
 from keras_pe.layers.blocks.dropout import Dropout
 from keras_pe.layers.blocks.encoder import TransformerEncoder
 from keras_pe.layers.blocks.norms import make_norm
 from keras_pe.layers.blocks.options import BlockOptions
+from keras_pe.layers.checks import check_sequence
 from keras_pe.layers.composite import CompositeLayer
 from keras_pe.layers.masks import padding_of
 from keras_pe.layers.positions.add_positions import AddPositions

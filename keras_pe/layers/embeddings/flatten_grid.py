@@ -61,7 +61,7 @@ class FlattenGrid(BaseLayer):
         x = backend.reshape(x, (ops.shape(x)[0], -1, x.shape[-1]))
         if not self.num_extra_tokens:
             return x
-        like = ops.repeat(ops.zeros_like(x[:, :1]), self.num_extra_tokens, axis=1)
+        like = ops.concatenate([ops.zeros_like(x[:, :1])] * self.num_extra_tokens, axis=1)
         return ops.concatenate([like + ops.cast(first, x.dtype), x], axis=1)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:

@@ -105,7 +105,7 @@ class MaskedLMHead(CompositeLayer):
             )
             starts = ops.expand_dims(backend.arange(ops.shape(x)[0]) * length, 1)
             flat = backend.reshape(x, (-1, x.shape[-1]))
-            x = backend.take(flat, starts + ops.clip(places, 0, length - 1), axis=0)
+            x = backend.take(flat, starts + ops.minimum(ops.maximum(places, 0), length - 1), axis=0)
         x = self._intermediate_layer_norm.call(project(self._intermediate_dense, x))
         if self.token_embedding is None:
             logits = backend.linear(x, backend.cast(self._kernel, x.dtype))

@@ -1,23 +1,37 @@
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers import probe
 from keras_pe.layers.base import register
+from keras_pe.layers.checks import lookup
 from keras_pe.layers.composite import CompositeLayer
 from keras_pe.layers.embeddings.reversible_embedding import ReversibleEmbedding
+from keras_pe.layers.sharing import Shareable
 
 
 @register
-class TokenEmbedding(CompositeLayer):
-    """The models' token table. Its vectors are scaled by the root of the width, to unit variance.
+class TokenEmbedding(Shareable, CompositeLayer):
+    """The models' token table. With `reverse=True` it maps vectors to logits.
 
-    With `reverse=True` it maps vectors to logits.
+    The vectors are multiplied by `scale`, by default the root of the width, which gives new ones
+    unit variance. With `num_token_types`, a learned vector for each token's type is added.
     """
 
-    def __init__(self, vocabulary_size: int, width: int, tied: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        vocabulary_size: int,
+        width: int,
+        tied: bool = True,
+        scale: float | None = None,
+        num_token_types: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
+        self.input_dim, self.output_dim = vocabulary_size, width
+        self.scale, self.num_token_types = width**0.5 if scale is None else scale, num_token_types
         self.table = ReversibleEmbedding(
             vocabulary_size,
             width,
@@ -26,17 +40,32 @@ class TokenEmbedding(CompositeLayer):
             dtype=self.dtype_policy,
             name="table",
         )
+        if num_token_types:
+            small = keras.initializers.RandomNormal(stddev=0.5 * self.scale * width**-0.5)
+            self.types = keras.layers.Embedding(
+                num_token_types, width, small, dtype=self.dtype_policy, name="types"
+            )
 
     def build(self, input_shape: Shape) -> None:
         self.table.build(None)
+        if self.num_token_types:
+            self.types.build(None)
 
-    def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
+    def call(
+        self, inputs: Tensor, reverse: bool = False, token_type_ids: Tensor | None = None
+    ) -> Tensor:
         if reverse:
             return probe.note(self, "logits", self.table.apply(inputs, reverse=True))
-        vectors = self.table.apply(inputs) * self.table.output_dim**0.5
+        vectors = self.table.apply(inputs) * self.scale
+        if self.num_token_types:
+            types = ops.zeros((1, 1), "int32") if token_type_ids is None else token_type_ids
+            limit = self.num_token_types, "token type", "`num_token_types`"
+            vectors = vectors + lookup(self.types, types, *limit)
         return probe.note(self, "embedding", vectors)
 
-    def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: Tensor, reverse: bool = False, **_: Any
+    ) -> keras.KerasTensor:
         shape = self.table.compute_output_spec(inputs, reverse).shape
         return keras.KerasTensor(shape, self.compute_dtype)
 
@@ -46,4 +75,6 @@ class TokenEmbedding(CompositeLayer):
             "vocabulary_size": self.table.input_dim,
             "width": self.table.output_dim,
             "tied": self.table.tie_weights,
+            "scale": self.scale,
+            "num_token_types": self.num_token_types,
         }

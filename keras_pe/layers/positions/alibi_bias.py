@@ -38,7 +38,13 @@ class AlibiBias(ScoreBias):
     [0.0, -0.5, -1.0]
     """
 
-    def __init__(self, alibi_bias_max: float = 8, symmetric: bool = False, time_unit: float | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        alibi_bias_max: float = 8,
+        symmetric: bool = False,
+        time_unit: float | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.alibi_bias_max = arguments.positive("alibi_bias_max", alibi_bias_max)
         self.symmetric = arguments.flag("symmetric", symmetric)

@@ -51,9 +51,13 @@ class ContextualPositionEncoding(PositionScheme):
         lower = ops.clip(ops.cast(distance, "int32"), 0, self.num_positions - 2)
         table = ops.transpose(backend.cast(self.embeddings, scores.dtype))
         by_distance = backend.linear(ops.cast(queries, scores.dtype), table)
-        near, far = (ops.take_along_axis(by_distance, lower + step, axis=3) for step in (0, 1))
+        near, far = (backend.take_along_last(by_distance, lower + step) for step in (0, 1))
         return scores + (near + (distance - ops.cast(lower, scores.dtype)) * (far - near))
 
     def get_config(self) -> dict[str, Any]:
         initializer = keras.initializers.serialize(self.initializer)
-        return {**super().get_config(), "num_positions": self.num_positions, "initializer": initializer}
+        return {
+            **super().get_config(),
+            "num_positions": self.num_positions,
+            "initializer": initializer,
+        }

@@ -4,15 +4,15 @@ from typing import Any
 
 from keras_pe import arguments
 from keras_pe.layers.positions.alibi_bias import AlibiBias
+from keras_pe.layers.positions.contextual_encoding import ContextualPositionEncoding
+from keras_pe.layers.positions.fire_bias import FireBias
 from keras_pe.layers.positions.position_embedding import PositionEmbedding
 from keras_pe.layers.positions.relative_position_bias import RelativePositionBias
 from keras_pe.layers.positions.rotary_embedding import RotaryEmbedding
 from keras_pe.layers.positions.scheme import PositionScheme
-from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
 from keras_pe.layers.positions.shaw_embedding import ShawEmbedding
+from keras_pe.layers.positions.sine_position_encoding import SinePositionEncoding
 from keras_pe.layers.positions.xpos_embedding import XPosEmbedding
-from keras_pe.layers.positions.fire_bias import FireBias
-from keras_pe.layers.positions.contextual_encoding import ContextualPositionEncoding
 from keras_pe.layers.sharing import deserialize_shared
 
 EMBEDDING_NAMES = ("sine", "learned")

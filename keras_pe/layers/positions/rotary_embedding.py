@@ -220,9 +220,14 @@ class RotaryEmbedding(PositionScheme):
     ) -> tuple[Tensor, Tensor]:
         """The tables of `frequencies`, or those for long sequences where `length` asks for them."""
         scaling, pairs = self._scaling, len(frequencies)
-        short, trained = sin_cos(positions, frequencies, dtype), scaling.original_max_position_embeddings
+        short, trained = (
+            sin_cos(positions, frequencies, dtype),
+            scaling.original_max_position_embeddings,
+        )
         if scaling.rope_type == "longrope":
-            ratios = scaling.per_pair("short_factor", pairs) / scaling.per_pair("long_factor", pairs)
+            ratios = scaling.per_pair("short_factor", pairs) / scaling.per_pair(
+                "long_factor", pairs
+            )
             long = sin_cos(positions, frequencies * ratios, dtype)
         else:
             exact, factor = backend.at_least_float32(dtype), scaling.scaling_factor

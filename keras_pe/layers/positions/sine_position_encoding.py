@@ -40,7 +40,11 @@ class SinePositionEncoding(PositionScheme):
     """
 
     def __init__(
-        self, max_wavelength: float = 10000, layout: str = "interleaved", time_unit: float | None = None, **kwargs: Any
+        self,
+        max_wavelength: float = 10000,
+        layout: str = "interleaved",
+        time_unit: float | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.max_wavelength = arguments.positive("max_wavelength", max_wavelength)
@@ -60,7 +64,12 @@ class SinePositionEncoding(PositionScheme):
 
 
 def sinusoids(
-    positions: Tensor, width: int, max_wavelength: float, layout: str, dtype: str, time_unit: float | None = None
+    positions: Tensor,
+    width: int,
+    max_wavelength: float,
+    layout: str,
+    dtype: str,
+    time_unit: float | None = None,
 ) -> Tensor:
     pairs = (width + 1) // 2
     frequencies = geometric_frequencies(pairs, width, max_wavelength)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_pe import backend
+from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
+from keras_pe.layers.checks import check_float32_positions
 
 #: A timestamp is three int32 digits in this base, the highest first, and a fraction.
 BASE, FRACTION, PARTS = 2**22, 2**30, 4
@@ -47,9 +48,32 @@ def split_timestamps(timestamps: Any) -> Any:
     return np.stack([part.astype("int32") for part in parts], axis=-1)
 
 
+def before_narrowing(positions: Any) -> Any:
+    """Splits timestamps that are still exact: arrays, lists and eager 64-bit tensors."""
+    if positions is None:
+        return None
+    if not hasattr(positions, "dtype"):
+        positions = np.asarray(positions)
+    if isinstance(positions, np.ndarray):
+        return positions if is_split(positions) else _split_rows(positions)
+    if not backend.dtype_of(positions).endswith("64"):
+        return positions
+    if (values := backend.concrete_value(positions)) is None:
+        raise ValueError(f"Timestamps cannot be a 64-bit input of a model. {HOW_TO_PASS}")
+    return _split_rows(values)
+
+
+def _split_rows(values: np.ndarray) -> np.ndarray:
+    if values.ndim not in (1, 2):
+        arguments.shape("positions", values.shape, batch=None, length=None)
+    if values.dtype.kind == "f" and values.itemsize < 8:
+        check_float32_positions("positions", values)
+    return split_timestamps(np.atleast_2d(values))
+
+
 def is_split(positions: Any) -> bool:
     shape = positions.shape
-    return len(shape) == 3 and shape[-1] == PARTS and backend.dtype_of(positions) == "int32"
+    return len(shape) == 3 and shape[-1] == PARTS and "int32" in str(positions.dtype)
 
 
 def as_split(positions: Tensor) -> Tensor:
@@ -58,7 +82,9 @@ def as_split(positions: Tensor) -> Tensor:
         return ops.convert_to_tensor(positions)
     if len(positions.shape) == 3 or not backend.is_float(positions):
         # Integers may be counts of tokens, or may have been cut to 32 bits unseen.
-        raise ValueError(f"A scheme with a `time_unit` needs timestamps as `positions`. {HOW_TO_PASS}")
+        raise ValueError(
+            f"A scheme with a `time_unit` needs timestamps as `positions`. {HOW_TO_PASS}"
+        )
     whole = ops.floor(positions)
     upper = ops.floor(whole / BASE)
     high = ops.floor(upper / BASE)

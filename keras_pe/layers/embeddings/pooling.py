@@ -1,3 +1,5 @@
+"""From the vectors of a sequence to one vector."""
+
 from keras import ops
 
 from keras_pe import backend
@@ -23,3 +25,17 @@ class MeanPooling(BaseLayer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], input_shape[-1])
+
+
+@register
+class FirstTokenPooling(MeanPooling):
+    """The vector of the first real token, whichever side the padding is on."""
+
+    def call(self, inputs: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+        if padding_mask is None:
+            return ops.cast(inputs[:, 0], self.compute_dtype)
+        real = ops.cast(padding_mask, "bool")
+        return super().call(inputs, real & ops.equal(ops.cumsum(ops.cast(real, "int32"), 1), 1))
+
+
+POOLINGS = {"mean": MeanPooling, "first": FirstTokenPooling}
