@@ -136,6 +136,8 @@ class ScoresLogits:
         labels = self._class_numbers(y, logits.shape)
         if labels is not None and counted is not None:
             y = backend.zero_unless(counted, labels)  # A weight of zero would not stop NaN.
+        if logits.shape[-1] == 1 and len(y.shape) < len(logits.shape):
+            y = ops.expand_dims(y, -1)  # Or Keras would average along the sequence.
         if not scorers.reads_probabilities(scorer):
             return y, logits
         logits = ops.cast(logits, backend.at_least_float32(backend.dtype_of(logits)))

@@ -108,6 +108,45 @@ def test_a_model_with_every_scheme(format, tmp_path):
     check(every_scheme(), format, [padded_ids(3, 7), padded_ids(1, 21)], tmp_path)
 
 
+def the_other_layers():
+    ids = keras.Input((None,), dtype="int32")
+    table = layers.ReversibleEmbedding(12, 8, mask_zero=True)
+    x = layers.RMSNormalization()(layers.FNetEncoder(16)(table(ids)))
+    scalings = {
+        "longrope": {"short_factor": [1, 2], "long_factor": [3, 4]},
+        "dynamic_ntk": {"scaling_factor": 2},
+    }
+    schemes = [
+        layers.RotaryEmbedding(rope_type=name, original_max_position_embeddings=8, **options)
+        for name, options in scalings.items()
+    ]
+    for position in ("shaw", "xpos", "fire", "cope", *schemes):
+        x = layers.MultiHeadAttention(2, 4, position=position)(x, x, use_causal_mask=True) + x
+    options = {"query_key_norm": True, "attention_soft_cap": 2.0, "stochastic_depth": 0.1}
+    x = layers.TransformerEncoder(16, 2, head_dim=3, **options)(x)
+    logits = layers.MaskedLMHead(token_embedding=table)(x, ids[:, :2] // 3)
+    return randomize(keras.Model(ids, logits), scale=0.3)
+
+
+@pytest.mark.parametrize("format", FORMATS[BACKEND])
+def test_a_model_with_the_other_layers(format, tmp_path):
+    check(the_other_layers(), format, [padded_ids(3, 7), padded_ids(1, 21)], tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS[BACKEND])
+def test_grids_of_any_size_and_timestamps(format, tmp_path):
+    ids = keras.Input((None, None), dtype="int32")
+    x = keras.layers.Embedding(12, 8)(ids)
+    x = layers.AddPositions(layers.GridPositionEmbedding((2, 3), resize=True))(x)
+    x, cells = layers.FlattenGrid(1)(x, return_positions=True)
+    rotary = layers.GridRotaryEmbedding((2, 3), num_extra_tokens=1)
+    x = layers.TransformerEncoder(16, 2, position=rotary)(x, positions=cells)
+    for scheme in (layers.RotaryEmbedding(time_unit=2), layers.AlibiBias(time_unit=2)):
+        x = layers.TransformerEncoder(16, 2, position=scheme)(x, positions=cells[..., 1])
+    samples = [padded_ids(6, 4).reshape(3, 2, 4), padded_ids(5, 3)[None]]
+    check(randomize(keras.Model(ids, x)), format, samples, tmp_path)
+
+
 @pytest.mark.parametrize("format", FORMATS[BACKEND])
 def test_the_translation_model(format, tmp_path):
     samples = [

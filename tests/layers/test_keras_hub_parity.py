@@ -19,6 +19,7 @@ NAMES = [
     "TransformerDecoder",
     "RotaryEmbedding",
     "AlibiBias",
+    "FNetEncoder",
 ]
 X, SOURCE = normal(2, 5, 8), normal(2, 4, 6, seed=1)
 REAL, SOURCE_REAL = np.arange(5) < np.array([[5], [3]]), np.arange(4) < np.array([[2], [4]])
@@ -197,3 +198,58 @@ np.save(sys.argv[2], model.predict(np.array({IDS.tolist()}), verbose=0))
 """
     python(program, tmp_path / "theirs.keras", tmp_path / "out.npy", without=["keras_hub"])
     close(np.load(tmp_path / "out.npy")[REAL], expected, 1e-5)
+
+
+def test_cached_attention(hub):
+    ours, theirs = twins(hub, "CachedMultiHeadAttention", {"num_heads": 2, "key_dim": 3}, X, X)
+    close(ours(X, X, attention_mask=ALLOWED), theirs(X, X, attention_mask=ALLOWED), 1e-5)
+    caches = [np.zeros((2, 2, 5, 2, 3), "float32")] * 2
+    for start, end, index in ((0, 3, 0), (3, 5, 3), (3, 5, None)):
+        x, mask = X[:, start:end], np.tri(5, dtype=bool)[None, start:end]
+        results = [
+            layer(
+                x,
+                x,
+                attention_mask=mask,
+                cache=cache,
+                cache_update_index=index,
+                return_attention_scores=True,
+            )
+            for layer, cache in zip((ours, theirs), caches, strict=True)
+        ]
+        for pair in zip(*results, strict=True):
+            close(*pair, 1e-5)
+        caches = [result[2] for result in results]
+
+
+@pytest.mark.parametrize(
+    "name, options, inputs",
+    [
+        ("FNetEncoder", {"intermediate_dim": 16, "activation": "gelu"}, [X]),
+        ("RMSNormalization", {"input_dim": 8}, [X]),
+        ("MaskedLMHead", {"vocabulary_size": 7, "activation": "softmax"}, [X, IDS[:, :2] % 5]),
+        ("ReversibleEmbedding", {"input_dim": 7, "output_dim": 8, "tie_weights": False}, [IDS]),
+    ],
+)
+def test_the_other_layers(hub, name, options, inputs):
+    ours, theirs = twins(hub, name, options, *inputs)
+    close(ours(*inputs), theirs(*inputs), 1e-5)
+    if name == "ReversibleEmbedding":
+        close(ours(X, reverse=True), theirs(X, reverse=True), 1e-5)
+
+
+def test_files_with_the_other_layers(hub, tmp_path):
+    def model(module, **fnet):
+        inputs = [keras.Input((5,), dtype="int32"), keras.Input((2,), dtype="int32")]
+        table = module.ReversibleEmbedding(7, 8, mask_zero=True)
+        x = module.FNetEncoder(16, **fnet)(table(inputs[0]))
+        x = module.CachedMultiHeadAttention(2, 3)(x, x, attention_mask=inputs[0][:, None] > 0)
+        return keras.Model(inputs, module.MaskedLMHead(token_embedding=table)(x, inputs[1]))
+
+    theirs, inputs = randomize(model(hub)), [IDS, np.array([[4, 0], [1, 2]])]
+    theirs.save(tmp_path / "model.keras")
+    close(pe.load_keras_hub_model(tmp_path / "model.keras")(inputs), theirs(inputs), 1e-5)
+    theirs.save_weights(tmp_path / "model.weights.h5")
+    ours = model(pe.layers, mix_padding=True)
+    ours.load_weights(tmp_path / "model.weights.h5")
+    close(ours(inputs), theirs(inputs), 1e-5)
