@@ -24,7 +24,7 @@ def is_scheme(case):
 
 def applies(state, case, instance):
     """Whether `instance`, a built layer of the case's class, can be in `state`."""
-    parts = layers_in(instance)
+    parts = layers_in(instance.position if case.in_block else instance)
     if "lora" in state:
         return any(hasattr(part, "lora_targets") for part in parts)
     if state == "int8":
@@ -33,8 +33,8 @@ def applies(state, case, instance):
     if state == "shared":
         return is_scheme(case) or "position" in case.options
     if state == "partly frozen":
-        return len(instance.weights) > 1
-    return state == "mixed" or bool(instance.weights)
+        return len(parts[0].weights) > 1
+    return state == "mixed" or bool(parts[0].weights)
 
 
 def inputs_of(case, state):
@@ -55,7 +55,7 @@ def make(case, state, by_constructor=False, remat=False):
     """A model in `state`. A layer stands between two `Dense`, so gradients pass through it."""
     settings = _SETTINGS.get(state, {}) if by_constructor else {}
     with keras.RematScope("full") if remat else nullcontext():
-        subjects = _sharing(case) if state == "shared" else [case.kind(**case.options, **settings)]
+        subjects = _sharing(case) if state == "shared" else [case.new(**settings)]
     model = subjects[0] if is_model(case) else _around(subjects, inputs_of(case, state))
     randomize(model)
     [subject, *_] = subjects
@@ -83,7 +83,7 @@ def _sharing(case):
         scheme = case.kind(**case.options)
         if scheme.acts_on_embeddings:
             return [pe.layers.AddPositions(scheme), scheme, pe.layers.AddPositions(scheme)]
-        return [pe.layers.TransformerEncoder(4, 2, position=scheme) for _ in range(2)]
+        return [pe.layers.TransformerDecoder(4, 2, position=scheme) for _ in range(2)]
     is_absolute = case.options["position"] in ("sine", "learned")
     scheme = pe.layers.PositionEmbedding(9) if is_absolute else pe.layers.RelativePositionBias()
     options = {**case.options, "position": scheme}

@@ -22,6 +22,8 @@ MODERN = {
     "normalize_first": True,
     "activation": "silu",
 }
+ATTENTION = {"num_heads": 2, "key_dim": 4, "dropout": 0.1, "position": "relative"}
+DEEP = {"head_dim": 6, "query_key_norm": True, "attention_soft_cap": 3.0, "stochastic_depth": 0.3}
 TABLES = {"vocabulary_size": 12, "sequence_length": 9, "embedding_dim": 8, "mask_zero": True}
 YARN = {"rope_type": "yarn", "scaling_factor": 2, "rotary_dim": 4, "pairing": "adjacent"}
 
@@ -30,6 +32,13 @@ class Case(NamedTuple):
     kind: type
     options: dict[str, Any]
     x: Any  #: The first call argument. A layer that needs more takes a tuple of them.
+    in_block: bool = False  #: For a scheme that cannot be called, and so is tested in a block.
+
+    def new(self, **settings):
+        layer = self.kind(**self.options, **settings)
+        return (
+            layers.TransformerDecoder(4, 2, position=layer, **settings) if self.in_block else layer
+        )
 
 
 CASES = [
@@ -46,6 +55,24 @@ CASES = [
     Case(layers.TransformerEncoder, {**BLOCK, "position": "rotary"}, X),
     Case(layers.TransformerDecoder, {**BLOCK, **MODERN}, (X, normal(2, 4, 8, seed=1))),
     Case(layers.TransformerStack, {**BLOCK, "num_layers": 2, "position": "relative"}, X),
+    Case(
+        layers.MultiHeadAttention,
+        {**ATTENTION, "value_dim": 3, "use_gate": True},
+        (X, X[::-1].copy()),
+    ),
+    Case(layers.CachedMultiHeadAttention, ATTENTION, (X, X[::-1].copy())),
+    Case(layers.FNetEncoder, {"intermediate_dim": 16, "dropout": 0.1}, X),
+    Case(layers.RMSNormalization, {"epsilon": 0.1}, X),
+    Case(layers.ReversibleEmbedding, {"input_dim": 12, "output_dim": 8}, IDS),
+    Case(layers.MaskedLMHead, {"vocabulary_size": 5}, X),
+    Case(layers.FlattenGrid, {"num_extra_tokens": 2}, X.reshape(2, 2, 3, 8)),
+    Case(layers.ShawEmbedding, {"max_distance": 2}, X, in_block=True),
+    Case(layers.XPosEmbedding, {"gamma": 0.1}, X, in_block=True),
+    Case(layers.FireBias, {"hidden_dim": 4, "threshold": 3}, SCORES),
+    Case(layers.ContextualPositionEncoding, {"num_positions": 3}, X, in_block=True),
+    Case(models.TransformerBackbone, {**SIZE, "causal": True, **DEEP}, IDS),
+    Case(models.TokenClassifier, {**SIZE, "num_classes": 3}, IDS),
+    Case(models.MaskedLM, {**SIZE, "num_token_types": 2, "embedding_norm": True}, IDS),
     Case(models.CausalLM, {**SIZE, "num_layers": 2, "position": "relative"}, IDS),
     Case(models.Seq2SeqTransformer, {**SIZE, "position": "learned", "max_length": 9}, PAIR),
     Case(models.SequenceClassifier, {**SIZE, "position": "sine", "num_classes": 3}, IDS),

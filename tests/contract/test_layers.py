@@ -12,11 +12,11 @@ from tests.contract.table import ABSTRACT, BY_NAME, CASES, SCORES
 from tests.helpers import BACKEND, TOLERANCE, array, close, normal, randomize, run
 
 LAYERS = {
-    case.kind.__name__: (case.kind, case.options, case.x if type(case.x) is tuple else (case.x,))
+    case.kind.__name__: (case.new, case.x if type(case.x) is tuple else (case.x,))
     for case in CASES
     if not issubclass(case.kind, keras.Model)
 }
-each_layer = pytest.mark.parametrize("kind, options, xs", LAYERS.values(), ids=LAYERS)
+each_layer = pytest.mark.parametrize("new, xs", LAYERS.values(), ids=LAYERS)
 
 
 def test_every_public_class_is_in_the_table():
@@ -30,26 +30,26 @@ def test_every_public_class_is_in_the_table():
 
 
 @each_layer
-def test_config_round_trip(kind, options, xs):
-    layer = kind(**options)
+def test_config_round_trip(new, xs):
+    layer = new()
     layer(*xs)
     randomize(layer)
-    twin = kind.from_config(json.loads(json.dumps(layer.get_config())))
+    twin = type(layer).from_config(json.loads(json.dumps(layer.get_config())))
     twin(*xs)
     twin.set_weights(layer.get_weights())
     close(twin(*xs), layer(*xs), 0)
 
 
 @each_layer
-def test_symbolic_compiled_trained_and_saved(kind, options, xs, tmp_path):
-    layer, xs = kind(**options), list(xs)
+def test_symbolic_compiled_trained_and_saved(new, xs, tmp_path):
+    layer, xs = new(), list(xs)
     shapes = [(2, None, None) if x is SCORES else (None, *x.shape[2:]) for x in xs]
     inputs = [keras.Input(shape, dtype=x.dtype) for shape, x in zip(shapes, xs, strict=True)]
     model = randomize(keras.Model(inputs, keras.layers.Rescaling(1.0)(layer(*inputs))))
     expected = array(layer(*xs))
     assert all(a in (None, b) for a, b in zip(model.output_shape, expected.shape, strict=True))
     # torch takes seconds to trace Keras's own graph code, so there one class stands for all.
-    whole = BACKEND != "torch" or kind is pe.layers.TransformerEncoder
+    whole = BACKEND != "torch" or type(layer) is pe.layers.TransformerEncoder
     close(run((lambda *tensors: model(list(tensors))) if whole else layer, *xs), expected)
     if layer.weights:
         before = layer.get_weights()
@@ -62,8 +62,8 @@ def test_symbolic_compiled_trained_and_saved(kind, options, xs, tmp_path):
 
 @each_layer
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
-def test_mixed_precision(kind, options, xs, policy):
-    full, half = kind(**options), kind(**options, dtype=policy)
+def test_mixed_precision(new, xs, policy):
+    full, half = new(), new(dtype=policy)
     for layer in (full, half):
         layer(*xs)
         randomize(layer)

@@ -201,7 +201,7 @@ def cross():
     """Where not everything is run, each state goes through the routes in turn."""
     turns = {state: cycle(ROUTES[index:] + ROUTES[:index]) for index, state in enumerate(STATES)}
     for name, case in BY_NAME.items():
-        instance = case.kind(**case.options)
+        instance = case.new()
         if not instance.built:
             instance(*(map(symbolic, case.x) if type(case.x) is tuple else [symbolic(case.x)]))
         for state in (state for state in STATES if subjects.applies(state, case, instance)):

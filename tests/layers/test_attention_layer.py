@@ -98,7 +98,7 @@ def test_positions_within_a_sequence_and_across_two(position):
 def test_values_of_another_width_in_blocks_of_queries(value_dim, monkeypatch):
     ours, theirs = twins(QUERY, VALUE, value_dim=value_dim)
     monkeypatch.setattr(kernel, "_block_size", lambda *_: 2)
-    close(ours(QUERY, VALUE), theirs(QUERY, VALUE))
+    close(ours(QUERY, VALUE), theirs(QUERY, VALUE, return_attention_scores=True)[0])
 
 
 def test_what_is_not_supported_is_refused():
