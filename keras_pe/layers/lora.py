@@ -46,7 +46,8 @@ def enable_lora(
     denses = [dense for offer in offers for name in names for dense in offer.get(name, ())]
     if not denses:
         raise ValueError(
-            f"`model` ({model.name}) holds no built TransformerEncoder or TransformerDecoder."
+            f"`model` ({model.name}) holds no built keras_pe block or attention layer with any "
+            f"of the `targets` {tuple(names)}."
         )
     if any(dense.lora_enabled for dense in denses):
         raise ValueError("LoRA is already enabled on this model.")

@@ -62,7 +62,9 @@ def make(case, state, by_constructor=False, remat=False):
     if "int8" in state:
         model.quantize("int8")
     if "lora" in state:
-        pe.layers.enable_lora(model, rank=2, lora_alpha=3)
+        pe.layers.enable_lora(
+            model, rank=2, lora_alpha=3, targets=("query", "value", "feedforward")
+        )
         for index, weight in enumerate(model.trainable_weights):
             weight.assign(0.3 * normal(*weight.shape, seed=index))
     if state == "partly frozen":

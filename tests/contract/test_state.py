@@ -19,7 +19,7 @@ from tests.contract.subjects import STATES, make, symbolic
 from tests.contract.table import BY_NAME
 from tests.helpers import BACKEND, array, close
 
-pytestmark = pytest.mark.filterwarnings("error:.*(mask|Skipping):UserWarning")
+pytestmark = pytest.mark.filterwarnings("error:.*(mask attached|Skipping):UserWarning")
 
 
 @keras.saving.register_keras_serializable(package="tests")

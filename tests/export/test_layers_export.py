@@ -124,7 +124,7 @@ def the_other_layers():
         x = layers.MultiHeadAttention(2, 4, position=position)(x, x, use_causal_mask=True) + x
     options = {"query_key_norm": True, "attention_soft_cap": 2.0, "stochastic_depth": 0.1}
     x = layers.TransformerEncoder(16, 2, head_dim=3, **options)(x)
-    logits = layers.MaskedLMHead(token_embedding=table)(x, ids[:, :2] // 3)
+    logits = layers.MaskedLMHead(token_embedding=table)(x, ids // 3)
     return randomize(keras.Model(ids, logits), scale=0.3)
 
 

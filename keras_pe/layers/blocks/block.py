@@ -123,7 +123,9 @@ class TransformerBlock(CompositeLayer):
         self._self_attention_layer_norm = self._norm("self_attention_layer_norm")
         self._dropout = Dropout(self.dropout, dtype=self.dtype_policy, name="dropout")
         if self.stochastic_depth:
-            self._skipping = StochasticDepth(self.stochastic_depth, name="stochastic_depth")
+            self._skipping = StochasticDepth(
+                self.stochastic_depth, dtype=self.dtype_policy, name="stochastic_depth"
+            )
         if self.position is not None:
             self.position.build_for_attention(self.num_heads, self._head_dim)
 

@@ -9,6 +9,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Tensor
 from keras_pe.layers.base import register
+from keras_pe.layers.whole_model import StoresWholeModel
 
 
 @register
@@ -20,7 +21,7 @@ class LayerNormalization(keras.layers.LayerNormalization):
 
 
 @register
-class RMSNormalization(keras.layers.RMSNormalization):
+class RMSNormalization(StoresWholeModel, keras.layers.RMSNormalization):
     """Divides by the root mean square, in float32, and multiplies by a learned scale.
 
     Args:

@@ -6,11 +6,12 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
+from keras_pe.layers.composite import CompositeLayer
 from keras_pe.layers.positions.score_bias import ScoreBias, offsets
 
 
 @register
-class FireBias(ScoreBias):
+class FireBias(ScoreBias, CompositeLayer):
     """FIRE (Li et al., 2024): a small network turns the relative distance into a bias per head.
 
     Its input is `log(c * distance + 1) / log(c * max(position, threshold) + 1)`, which stays from

@@ -50,7 +50,9 @@ class GridScheme(PositionScheme):
     ) -> Tensor:
         axes, is_whole = self.num_axes, positions is None and isinstance(start_index, int)
         is_whole = is_whole and start_index == 0
-        fits = tuple(inputs.shape[1 : axes + 1]) == tuple(self.grid_shape)
+        sizes = tuple(inputs.shape[1 : axes + 1])
+        # Comparing a size that an export leaves open would fix it.
+        fits = (not self.resize or backend.is_static(*sizes)) and sizes == tuple(self.grid_shape)
         if len(inputs.shape) <= axes + 1 or not (fits or (self.resize and is_whole)):
             if is_whole:
                 self.check_whole(inputs.shape)

@@ -6,13 +6,14 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import register
+from keras_pe.layers.composite import CompositeLayer
 from keras_pe.layers.positions.scheme import PositionScheme
 from keras_pe.layers.positions.score_bias import clipped_offsets
 from keras_pe.layers.sublayers import fresh_initializer
 
 
 @register
-class ShawEmbedding(PositionScheme):
+class ShawEmbedding(PositionScheme, CompositeLayer):
     """A learned key and a learned value for each offset between two tokens (Shaw et al., 2018).
 
     They are added to the key and the value that a query sees. All heads share them.
