@@ -24,7 +24,7 @@ WORK = [
 ]
 #: These answer a question about the backend, or have no portable form that trains or compiles.
 NOT_FOR_SPEED = """is_traced to_numpy local_parts is_ragged on_cpu is_inferring_shapes checkpoint
-    compile_function map_rows update_slots while_loop needs_gradient size_as_tensor
+    compile_function map_rows update_slots while_loop needs_gradient size_as_tensor take_per_row
     fused_attention""".split()  # noqa: SIM905
 ENOUGH, ROUNDS = 1.05, 5
 

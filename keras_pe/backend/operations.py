@@ -49,11 +49,13 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return ops.take(x, indices, axis=axis)
 
 
-def take_along_last(x: Tensor, indices: Tensor) -> Tensor:
-    """`ops.take_along_axis` on the last axis, in a form that every export takes."""
-    rows = reshape(indices, (-1, shape(indices)[-1]))
-    starts = ops.expand_dims(arange(shape(rows)[0]) * x.shape[-1], 1)
-    return reshape(take(reshape(x, (-1,)), starts + rows, axis=0), shape(indices))
+@overridable
+def take_per_row(x: Tensor, indices: Tensor) -> Tensor:
+    """Takes along the last axis of `indices`, whose other axes are the first ones of `x`."""
+    axis = len(indices.shape) - 1
+    for _ in x.shape[axis + 1 :]:
+        indices = ops.expand_dims(indices, -1)
+    return ops.take_along_axis(x, indices, axis=axis)
 
 
 @overridable

@@ -34,6 +34,10 @@ def compile_function(
     return lambda: graph
 
 
+def take_per_row(x: Tensor, indices: Tensor) -> Tensor:
+    return tf.gather(x, indices, batch_dims=len(indices.shape) - 1)  # LiteRT has this one.
+
+
 def swap_heads(x: Tensor) -> Tensor:
     if 1 not in x.shape[1:3]:
         return PORTABLE["swap_heads"](x)

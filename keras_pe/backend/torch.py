@@ -130,6 +130,12 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.index_select(axis, indices.reshape(-1)).reshape(sizes)
 
 
+def take_per_row(x: Tensor, indices: Tensor) -> Tensor:
+    # Keras's version does not export.
+    axis, rest = indices.dim() - 1, x.shape[indices.dim() :]
+    return x.gather(axis, indices.long()[(..., *[None] * len(rest))].expand(*indices.shape, *rest))
+
+
 def where(condition: Tensor, x: Tensor | float, y: Tensor | float) -> Tensor:
     return torch.where(condition, x, y)
 

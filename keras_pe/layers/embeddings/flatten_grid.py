@@ -8,7 +8,7 @@ from keras import ops
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import BaseLayer, register
-from keras_pe.layers.positions.grid_scheme import NO_CELL, cell_coordinates
+from keras_pe.layers.positions.grid_scheme import NO_CELL, cell_coordinates, flatten_cells
 
 
 @register
@@ -55,10 +55,11 @@ class FlattenGrid(BaseLayer):
         if not return_positions:
             return x
         coordinates = cell_coordinates(inputs, self.grid_shape)
-        return x, self._flat(coordinates + ops.zeros_like(inputs[..., :1], "float32"), NO_CELL)
+        shape = (*ops.shape(inputs)[:-1], len(inputs.shape) - 2)
+        return x, self._flat(ops.broadcast_to(coordinates, shape), NO_CELL)
 
     def _flat(self, x: Tensor, first: Any) -> Tensor:
-        x = backend.reshape(x, (ops.shape(x)[0], -1, x.shape[-1]))
+        x = flatten_cells(x, len(x.shape) - 2)
         if not self.num_extra_tokens:
             return x
         like = ops.concatenate([ops.zeros_like(x[:, :1])] * self.num_extra_tokens, axis=1)

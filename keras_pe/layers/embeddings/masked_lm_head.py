@@ -103,9 +103,7 @@ class MaskedLMHead(CompositeLayer):
                 (places >= 0) & (places < length),
                 lambda: f"`mask_positions` must be from 0 to {length - 1}, within the inputs.",
             )
-            starts = ops.expand_dims(backend.arange(ops.shape(x)[0]) * length, 1)
-            flat = backend.reshape(x, (-1, x.shape[-1]))
-            x = backend.take(flat, starts + ops.minimum(ops.maximum(places, 0), length - 1), axis=0)
+            x = backend.take_per_row(x, ops.minimum(ops.maximum(places, 0), length - 1))
         x = self._intermediate_layer_norm.call(project(self._intermediate_dense, x))
         if self.token_embedding is None:
             logits = backend.linear(x, backend.cast(self._kernel, x.dtype))

@@ -51,7 +51,7 @@ class ContextualPositionEncoding(PositionScheme):
         lower = ops.clip(ops.cast(distance, "int32"), 0, self.num_positions - 2)
         table = ops.transpose(backend.cast(self.embeddings, scores.dtype))
         by_distance = backend.linear(ops.cast(queries, scores.dtype), table)
-        near, far = (backend.take_along_last(by_distance, lower + step) for step in (0, 1))
+        near, far = (backend.take_per_row(by_distance, lower + step) for step in (0, 1))
         return scores + (near + (distance - ops.cast(lower, scores.dtype)) * (far - near))
 
     def get_config(self) -> dict[str, Any]:

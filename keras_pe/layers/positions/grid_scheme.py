@@ -59,8 +59,8 @@ class GridScheme(PositionScheme):
             return self._call_flat(inputs, start_index, positions)
         if is_whole and not fits:
             coordinates = cell_coordinates(inputs, self.grid_shape)
-            positions = backend.reshape(coordinates, (1, -1, axes))
-        flat = backend.reshape(inputs, (ops.shape(inputs)[0], -1, *inputs.shape[axes + 1 :]))
+            positions = flatten_cells(ops.expand_dims(coordinates, 0), axes)
+        flat = flatten_cells(inputs, axes)
         outputs = self._call_flat(flat, start_index + self.num_extra_tokens, positions)
         return ops.reshape(outputs, ops.shape(inputs))
 
@@ -120,6 +120,12 @@ class GridScheme(PositionScheme):
         return {**super().get_config(), "grid_shape": tuple(self.grid_shape), **own}
 
 
+def flatten_cells(x: Tensor, axes: int) -> Tensor:
+    """Joins the `axes` axes after the batch."""
+    sizes = ops.shape(x)
+    return backend.reshape(x, (sizes[0], math.prod(sizes[1 : axes + 1]), *sizes[axes + 1 :]))
+
+
 def cell_coordinates(x: Tensor, grid_shape: Sequence[int] | None) -> Tensor:
     """For `(batch, *sizes, ...)`, the centres of its cells in `grid_shape`, `(*sizes, axes)`."""
     axes = len(x.shape) - 2 if grid_shape is None else len(grid_shape)
@@ -130,5 +136,4 @@ def cell_coordinates(x: Tensor, grid_shape: Sequence[int] | None) -> Tensor:
             step = grid_shape[axis] / ops.cast(backend.size(x, axis + 1), "float32")
             line = (line + 0.5) * step - 0.5
         lines.append(backend.reshape(line, [-1 if i == axis else 1 for i in range(axes)]))
-    zeros = sum(lines[1:], lines[0]) * 0
-    return ops.stack([line + zeros for line in lines], axis=-1)
+    return ops.stack([ops.broadcast_to(line, ops.shape(x)[1 : axes + 1]) for line in lines], -1)

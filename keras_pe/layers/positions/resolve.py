@@ -57,8 +57,8 @@ def highest_positions(positions: Tensor, runs: Tensor | None) -> Tensor:
     """For each token, the highest position in its row, or in its run of `segment_runs`."""
     positions = ops.convert_to_tensor(positions)
     if runs is None:
-        return positions * 0 + ops.max(positions, axis=1, keepdims=True)
-    positions = positions + ops.zeros_like(runs, positions.dtype)
+        return ops.broadcast_to(ops.max(positions, axis=1, keepdims=True), ops.shape(positions))
+    positions = ops.broadcast_to(positions, ops.shape(runs))
     batch, length = ops.shape(runs)
     groups = ops.reshape(runs + ops.expand_dims(backend.arange(batch), 1) * length, (-1,))
     highest = ops.segment_max(ops.reshape(positions, (-1,)), groups, batch * length)

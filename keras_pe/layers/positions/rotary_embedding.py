@@ -173,7 +173,8 @@ class RotaryEmbedding(PositionScheme):
         positions = super().coordinates(positions, segments)
         if not self._scaling.follows_length:
             return positions
-        return ops.stack([positions, highest_positions(positions, segments) + 1], axis=-1)
+        lengths = highest_positions(positions, segments) + 1
+        return ops.stack([ops.broadcast_to(positions, ops.shape(lengths)), lengths], axis=-1)
 
     @property
     def coordinates_key(self) -> Any:
