@@ -41,7 +41,8 @@ def sin_cos(positions: Tensor, frequencies: np.ndarray, dtype: str) -> tuple[Ten
 
 @lru_cache(maxsize=8)
 def _tables(positions: bytes, frequencies: bytes, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    angles = np.outer(np.frombuffer(positions), np.frombuffer(frequencies))
+    # `torch.compile` fails on the read-only array that plain bytes would give.
+    angles = np.outer(np.frombuffer(bytearray(positions)), np.frombuffer(bytearray(frequencies)))
     return np.sin(angles).astype(dtype), np.cos(angles).astype(dtype)
 
 
