@@ -28,6 +28,11 @@ TOLERANCE = {"float32": 3e-5, "mixed_float16": 3e-2, "mixed_bfloat16": 2e-1}
 eager_and_compiled = pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
 
 
+def once(*values):
+    """A test's parameters, for a case that does not depend on the backend."""
+    return pytest.param(*values, marks=pytest.mark.once)
+
+
 def array(x):
     if ops.is_tensor(x) or isinstance(x, keras.Variable):
         x = ops.cast(x, "float32") if "float16" in str(x.dtype) else ops.convert_to_tensor(x)

@@ -128,6 +128,37 @@ def test_the_model_being_saved_and_loaded(spied, tmp_path):
         assert seen("loading") == [None, None]
 
 
+@keras.saving.register_keras_serializable(package="tests")
+class Late(keras.Layer):
+    """Quantizes the layer before it only when its own turn to be loaded has come."""
+
+    def call(self, x):
+        return x
+
+    def load_own_variables(self, store):
+        first = callers.model_being_loaded().first
+        if not first.quantization_mode:
+            first.quantize("int8")
+        callers.retry_failed_layers()
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.last = keras.layers.Dense(2), Late()
+
+    def call(self, x):
+        return self.last(self.first(x))
+
+
+def test_retry_failed_layers():
+    model = Subclassed()
+    model(X)
+    model.quantize("int8")
+    close(pickle.loads(pickle.dumps(model))(X), model(X), 0)
+
+
 class Parent(layers.AfterBuild, keras.Layer):
     def __init__(self, size=2, **kwargs):
         super().__init__(**kwargs)

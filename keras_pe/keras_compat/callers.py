@@ -3,6 +3,7 @@
 Keras tells a layer none of this. So these functions look for the routine on the call stack.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -76,3 +77,15 @@ def model_being_loaded() -> keras.Layer | None:
     if not _keras_frames("_load_model_from_fileobj", "_load_model_from_dir"):
         return None
     return _keras_frames("_load_state")[-1].f_locals["saveable"]
+
+
+def retry_failed_layers() -> None:
+    """Reads the file that is being loaded again, if it did not fit some layer so far."""
+    frames = _keras_frames("_load_state")
+    given = frames[-1].f_locals
+    is_first_try = sum(frame.f_locals["inner_path"] == "" for frame in frames) == 1
+    if given["failed_saveables"] and is_first_try:
+        load_state, loaded = frames[-1].f_globals["_load_state"], set[int]()
+        arguments = {name: given[name] for name in inspect.signature(load_state).parameters}
+        load_state(**{**arguments, "visited_saveables": loaded})
+        given["visited_saveables"].update(loaded)

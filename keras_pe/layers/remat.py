@@ -10,7 +10,7 @@ from keras import ops
 from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.keras_compat.layers import remat_mode, without_autocast
-from keras_pe.keras_compat.masks import get_mask, with_mask
+from keras_pe.keras_compat.masks import get_mask, set_mask, with_mask
 from keras_pe.layers.sublayers import is_seed
 
 
@@ -46,9 +46,15 @@ def _recomputed(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwar
             before = [scope.get_current_value(variable) for variable in variables]
             outputs = call(*new_args, **new_kwargs)
         after = [scope.get_current_value(variable) for variable in variables]
-        return (outputs, scope.losses), {i: x for i, x in enumerate(after) if x is not before[i]}
+        updates = {i: x for i, x in enumerate(after) if x is not before[i]}
+        return (outputs, scope.losses), (
+            updates,
+            [get_mask(y) for y in keras.tree.flatten(outputs)],
+        )
 
-    (outputs, losses), updates = backend.checkpoint(pure, *(values[i] for i in floats))
+    (outputs, losses), (updates, masks) = backend.checkpoint(pure, *(values[i] for i in floats))
+    for output, mask in zip(keras.tree.flatten(outputs), masks, strict=True):
+        set_mask(output, mask)
     for index, value in updates.items():
         variables[index].assign(value)
     for loss in losses:

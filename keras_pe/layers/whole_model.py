@@ -32,6 +32,7 @@ class StoresWholeModel:
         saved = values.pop(_KEY, None)
         if saved is not None and (model := callers.model_being_loaded()) is not None:
             _restore_model(model, **json.loads(np.asarray(saved).tobytes()))
+            callers.retry_failed_layers()  # Those before this one were not yet quantized.
         super().load_own_variables(values)
 
 

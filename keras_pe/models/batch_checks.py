@@ -40,11 +40,16 @@ class ChecksBatches:
         return self.predict_function
 
 
-def narrowing_exactly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras's `fit` and its like round arrays to 32 bits before any batch can be checked."""
+def checking_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For `fit` and its like, which round arrays to 32 bits before any batch can be checked."""
 
     @wraps(method)
     def wrapper(model: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("class_weight") and len(model.output.shape) > 2:
+            raise ValueError(
+                "Keras applies `class_weight` to whole rows, but this model has a label for each "
+                "token. Pass `sample_weight=weights[labels]` instead."
+            )
         if isinstance(held_out := kwargs.get("validation_data"), list | tuple) and held_out:
             kwargs["validation_data"] = (_narrowed("x", held_out[0]), *held_out[1:])
         return method(model, _narrowed("x", x), *args, **kwargs)

@@ -22,7 +22,7 @@ from keras_pe.layers.composite import KeepsState
 from keras_pe.layers.sharing import serialize_shared
 from keras_pe.layers.whole_model import StoresWholeModel
 from keras_pe.models.architecture import Architecture
-from keras_pe.models.batch_checks import ChecksBatches, narrowing_exactly
+from keras_pe.models.batch_checks import ChecksBatches, checking_arguments
 from keras_pe.models.cloning import cloneable_subclass, copy_attributes, is_graph
 from keras_pe.models.scoring import ScoresLogits
 from keras_pe.models.side import OPTIONAL_INPUTS, Side
@@ -39,7 +39,7 @@ class Parts:
 
 
 def _taking_data(method: Callable[..., Any]) -> Callable[..., Any]:
-    return narrowing_exactly(distribution.any_batch_size(method))
+    return checking_arguments(distribution.any_batch_size(method))
 
 
 class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel, keras.Model):

@@ -1,13 +1,14 @@
 """Every class keeps every state by every route: its outputs, gradients and next training step.
 
 torch, which needs no compilation, runs the whole cross. The other backends run a part of it that
-has every class in every state, and every state by every route.
+has every class, every state and every route. Set CONTRACT=full to run all of it there too.
 """
 
 import json
+import os
 import pickle
 from functools import cache
-from itertools import cycle
+from itertools import cycle, product
 
 import keras
 import numpy as np
@@ -194,21 +195,32 @@ ROUTES = [
     in_a_subclass,
     remat,
 ]
-MAIN_ROUTES = [route for route in ROUTES if route not in (keras_folder, weight_shards)]
+#: These differ from a `.keras` file and a weights file only in how the bytes are stored.
+MINOR_ROUTES = (keras_folder, weight_shards)
+#: Keras freezes and recomputes in another way on each backend.
+ON_EVERY_BACKEND = [
+    ("TransformerEncoder", "frozen", constructor),
+    ("TransformerEncoder", "lora", remat),
+    ("CausalLM", "lora", keras_file),
+    ("CausalLM", "shared", clone_model),
+]
 
 
 def cross():
-    """Where not everything is run, each state goes through the routes in turn."""
-    turns = {state: cycle(ROUTES[index:] + ROUTES[:index]) for index, state in enumerate(STATES)}
-    for name, case in BY_NAME.items():
+    """A sample gives each class the next of its states, by the next route."""
+    is_full, routes = os.environ.get("CONTRACT") == "full", cycle(ROUTES[1:])
+    for index, (name, case) in enumerate(BY_NAME.items()):
         instance = case.kind(**case.options)
         if not instance.built:
             instance(*(map(symbolic, case.x) if type(case.x) is tuple else [symbolic(case.x)]))
-        for state in (state for state in STATES if subjects.applies(state, case, instance)):
-            routes = {next(turns[state]), *(MAIN_ROUTES if BACKEND == "torch" else ())}
-            for route in sorted(routes, key=ROUTES.index):
-                if route is not constructor or state in ("frozen", "mixed"):
-                    yield pytest.param(name, state, route, id=f"{name}-{state}-{route.__name__}")
+        states = [state for state in STATES if subjects.applies(state, case, instance)]
+        sample = name, states[index % len(states)], next(routes)
+        for state, route in product(states, ROUTES):
+            if route is constructor and state not in ("frozen", "mixed"):
+                continue
+            is_run = is_full or (BACKEND == "torch" and route not in MINOR_ROUTES)
+            if is_run or (name, state, route) in (sample, *ON_EVERY_BACKEND):
+                yield pytest.param(name, state, route, id=f"{name}-{state}-{route.__name__}")
 
 
 trial_for = cache(Trial)

@@ -9,7 +9,19 @@ from keras import ops
 
 import keras_pe as pe
 from keras_pe.layers.embeddings.reversible_embedding import ReversibleEmbedding
-from tests.helpers import BACKEND, SIZE, array, built, close, differ, gradients, normal, randomize
+from tests.helpers import (
+    BACKEND,
+    SIZE,
+    array,
+    built,
+    close,
+    differ,
+    gradients,
+    normal,
+    once,
+    randomize,
+    run,
+)
 
 IDS = np.array([[1, 8, 3, 5, 7, 2], [1, 9, 4, 2, 0, 0]], "int32")
 LABELS = np.roll(IDS, -1, 1)
@@ -43,9 +55,18 @@ def test_a_reference_model_made_under_remat_trains_as_without():
 def test_a_model_that_keras_recomputes_whole_is_right_or_refused(dropout):
     works = BACKEND == "torch" or (BACKEND == "jax" and not dropout)
     with nullcontext() if works else pytest.raises(Exception, match=r"custom_gradient|tracer"):
-        trains_alike_under_remat(lambda: own_model(dropout), LABELS % 8)
+        trains_alike_under_remat(lambda: own_model(dropout), np.where(IDS, LABELS % 8, -100))
 
 
+def test_a_recomputed_stack_hands_on_an_explicit_mask():
+    with keras.RematScope("full"):
+        stack = built(pe.layers.TransformerStack(1, 16, 2), (2, 6, 8))
+    x, pool = normal(2, 6, 8), keras.layers.GlobalAveragePooling1D()
+    found = run(lambda x, real: pool(stack(x, real)), x, IDS > 0, compile_it=BACKEND != "torch")
+    close(found[1], array(stack(x[1:, :4]))[0].mean(0))
+
+
+@pytest.mark.once
 def test_lora_in_mixed_precision_under_remat():
     def make():
         keras.config.set_dtype_policy("mixed_bfloat16")
@@ -60,9 +81,9 @@ def test_lora_in_mixed_precision_under_remat():
     "scope",
     [
         {"mode": "full"},
-        {"mode": "activations"},
-        {"mode": "larger_than", "output_size_threshold": 8},
-        {"mode": "list_of_layers", "layer_names": ["block"]},
+        once({"mode": "activations"}),
+        once({"mode": "larger_than", "output_size_threshold": 8}),
+        once({"mode": "list_of_layers", "layer_names": ["block"]}),
     ],
     ids=lambda scope: scope["mode"],
 )
@@ -81,7 +102,7 @@ def test_each_mode_of_remat_gives_the_gradients_without_it(scope):
         close(actual, expected)
 
 
-@pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.parametrize("mode", ["int8", once("int4")])
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_gradient_through_a_quantized_head_is_that_of_its_table(mode, tied):
     table = built(ReversibleEmbedding(12, 8, tie_weights=tied), None)
@@ -134,12 +155,12 @@ def test_torchs_own_checkpoint_sees_the_same_dropout():
     from torch.utils.checkpoint import checkpoint
 
     found = []
-    for run in (lambda f, x: checkpoint(f, x, use_reentrant=False), lambda f, x: f(x)):
+    for through in (lambda f, x: checkpoint(f, x, use_reentrant=False), lambda f, x: f(x)):
         keras.utils.set_random_seed(0)
         block = built(pe.layers.TransformerEncoder(16, 2, 0.3), (2, 6, 8))
 
-        def loss(x, block=block, run=run):
-            return (run(lambda x: block(x, training=True), x) ** 2).sum()
+        def loss(x, block=block, through=through):
+            return (through(lambda x: block(x, training=True), x) ** 2).sum()
 
         found.append([gradients(block, loss, normal(2, 6, 8))[0] for _ in range(2)])
     close(*found)

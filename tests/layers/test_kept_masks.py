@@ -42,6 +42,7 @@ def model_of(recipe, last=None):
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.once
 def test_padding_does_not_change_the_real_tokens(recipe):
     model = model_of(recipe)
     close(model(PADDED)[:, :2], model(SHORT))

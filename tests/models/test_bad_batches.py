@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_pe as pe
-from tests.helpers import SIZE, close, normal, randomize
+from tests.helpers import SIZE, close, normal, once, randomize
 
 IDS = np.random.default_rng(0).integers(1, 12, (12, 4)).astype("int32")
 LABELS, CLASSES = np.roll(IDS, -1, 1), np.arange(12) % 2
@@ -69,7 +69,7 @@ def unbroken():
 
 @pytest.mark.parametrize(
     "source, steps",
-    [(arrays, 1), (tf_data, 1), (py_dataset, 1), (generator, 1), (arrays, 4), (tf_data, 2)],
+    [(arrays, 1), (tf_data, 1), (py_dataset, 1), once(generator, 1), (arrays, 4), once(tf_data, 2)],
 )
 def test_fit_stops_at_a_bad_id_and_can_go_on(unbroken, source, steps):
     model = small_model(steps=steps, position=None)
@@ -80,7 +80,7 @@ def test_fit_stops_at_a_bad_id_and_can_go_on(unbroken, source, steps):
     same_weights(model, unbroken[1])
 
 
-@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("steps", [once(1), 4])
 def test_evaluate_and_predict_name_a_bad_id_and_can_go_on(steps):
     model = small_model(pe.models.SequenceClassifier, steps=steps)
     expected = model.evaluate(IDS, CLASSES, 2, verbose=0)
@@ -94,6 +94,7 @@ def test_evaluate_and_predict_name_a_bad_id_and_can_go_on(steps):
     close(model.evaluate(IDS, CLASSES, 2, verbose=0), expected)
 
 
+@pytest.mark.once
 def test_bad_validation_data_leaves_the_trained_weights(unbroken):
     model, bad = small_model(position=None), (spoiled(IDS, -1), LABELS)
     with pytest.raises(ValueError, match="Received: -1"):
@@ -189,6 +190,7 @@ def test_64_bit_numbers_are_not_narrowed_unseen(method):
         getattr(model, method)(times, *labels)
 
 
+@pytest.mark.once
 def test_whole_float64_timestamps_act_by_their_differences():
     model, steps = small_model(), np.tile([0.0, 1, 4, 6], (12, 1))
     found = model.predict({"token_ids": IDS, "positions": 1.7e9 + steps}, verbose=0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_pe as pe
-from tests.helpers import DATA, SIZE, close, python
+from tests.helpers import DATA, SIZE, close, once, python
 
 IDS = np.array([[1, 8, 3, 5, 7, 2], [1, 9, 4, 2, 0, 0]], "int32")
 FORMAT_1 = DATA / "format_1"
@@ -43,8 +43,8 @@ def test_released_keras_files_open(name):
     close(model(IDS), np.load(FORMAT_1 / "outputs.npz")[name], 1e-4)
 
 
-@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("suffix", [".keras", once(".weights.h5")])
+@pytest.mark.parametrize("name", [name if "lm" in name else once(name) for name in TRAINED])
 def test_released_models_train_on_with_their_optimizer_state(name, suffix):
     kind, options, (x, y) = TRAINED[name]
     if suffix == ".keras":

@@ -28,7 +28,7 @@ def classifier(num_classes):
     return model
 
 
-def scores(model, x, y, loss=None, batch_size=3, sample_weight=None, **options):
+def scores(model, x, y, loss=None, batch_size=2, sample_weight=None, **options):
     model.compile("sgd", loss, **{"run_eagerly": True, **options})
     return model.evaluate(x, y, batch_size, 0, sample_weight, return_dict=True)
 
@@ -67,6 +67,7 @@ def test_every_spelling_of_cross_entropy_reads_logits(lm, loss):
     "loss",
     ["categorical_crossentropy", "CategoricalCrossentropy", "kld", "KLDivergence"],
 )
+@pytest.mark.once
 def test_one_hot_labels(lm, loss):
     found = scores(lm, IDS, np.eye(12, dtype="float32")[LABELS], loss, metrics=["accuracy"])
     close(found["loss"], token_losses(lm)[REAL].mean(), 1e-4)
@@ -92,6 +93,7 @@ def test_cross_entropy_as_a_metric_equals_the_loss(lm, run_eagerly):
     close(list(found.values()), [token_losses(lm)[REAL].mean()] * 6)
 
 
+@pytest.mark.once
 def test_ranks_and_weighted_metrics(lm):
     weights, ranks = np.array([1.0, 2, 0.5, 3]), array(lm(IDS)).argsort(-1)
     found = scores(
@@ -119,7 +121,7 @@ def test_a_users_own_loss_and_metric_get_the_logits_and_the_mask(lm):
 @pytest.mark.parametrize("run_eagerly", [True, False])
 def test_labels_of_minus_100_do_not_count(lm, loss, run_eagerly):
     labels = np.where(REAL, LABELS, -100)
-    labels[0, :2] = labels[3] = -100  # The second batch has no label at all.
+    labels[0, :2] = labels[2:] = -100  # The second batch has no label at all.
     found = scores(lm, IDS, labels, loss, metrics=["accuracy"], run_eagerly=run_eagerly)
     close(found["loss"], token_losses(lm)[labels >= 0].mean())
     close(found["accuracy"], (array(lm(IDS)).argmax(-1) == labels)[labels >= 0].mean())
@@ -147,6 +149,7 @@ def test_token_cross_entropy_alone_skips_minus_100():
     close(pe.training.TokenCrossEntropy()(labels, logits), expected)
 
 
+@pytest.mark.once
 def test_a_classifier_skips_rows_labelled_minus_100():
     model, labels = classifier(2), np.where(np.arange(16) < 5, -100, YES)
     expected = -log_softmax(array(model(TEXTS)))[np.arange(16), YES][5:].mean()
@@ -159,7 +162,7 @@ def test_one_logit_for_binary_labels(loss, shape):
     model = classifier(1)
     p = sigmoid(model(TEXTS))[:, 0]
     found = scores(
-        model, TEXTS, YES.reshape(shape), loss, 7, metrics=["accuracy", metrics.Accuracy("same")]
+        model, TEXTS, YES.reshape(shape), loss, 8, metrics=["accuracy", metrics.Accuracy("same")]
     )
     close(found["loss"], binary_loss(p, YES))
     close([found["accuracy"], found["same"]], [((p > 0.5) == YES).mean()] * 2)
@@ -180,6 +183,7 @@ def binary_metrics():
 
 
 @pytest.mark.parametrize("width, shape", [(1, (16,)), (1, (16, 1)), (3, (16, 3))])
+@pytest.mark.once
 def test_binary_metrics_see_probabilities(width, shape):
     model, labels = classifier(width), (normal(16, width) > 0).astype("float32")
     given = [*binary_metrics(), "accuracy", metrics.AUC(from_logits=True, name="auc_on_logits")]
@@ -191,6 +195,7 @@ def test_binary_metrics_see_probabilities(width, shape):
     close(found["auc_on_logits"], found["auc"])
 
 
+@pytest.mark.once
 def test_a_threshold_of_zero_is_meant_for_logits():
     model = classifier(1)
     found = scores(model, TEXTS, YES, metrics=[metrics.BinaryAccuracy(threshold=0.0)])
@@ -210,6 +215,7 @@ def class_metrics():
 
 
 @pytest.mark.parametrize("loss", ["categorical_crossentropy", None])
+@pytest.mark.once
 def test_metrics_of_several_classes_see_probabilities_and_one_hot_labels(loss):
     model, labels = classifier(3), np.arange(16) % 3
     one_hot, p = np.eye(3, dtype="float32")[labels], np.exp(log_softmax(array(model(TEXTS))))
@@ -220,11 +226,13 @@ def test_metrics_of_several_classes_see_probabilities_and_one_hot_labels(loss):
 
 
 @pytest.mark.parametrize("metric", ["auc", "precision", "binary_accuracy"])
+@pytest.mark.once
 def test_a_binary_metric_refuses_two_logits_for_one_label(metric):
     with pytest.raises(Exception, match="num_classes=1"):  # Keras wraps the ValueError.
         scores(classifier(2), TEXTS, YES, batch_size=2, metrics=[metric])
 
 
+@pytest.mark.once
 def test_mean_iou_of_class_numbers():
     model, labels = classifier(3), np.arange(16) % 3
     given = [metrics.MeanIoU(3, sparse_y_pred=False, name="dense"), metrics.MeanIoU(3, name="iou")]
@@ -234,6 +242,7 @@ def test_mean_iou_of_class_numbers():
     close(found["accuracy"], (best == labels).mean())
 
 
+@pytest.mark.once
 def test_one_logit_for_regression():
     model, values = classifier(1), 5 * normal(16)
     errors = array(model(TEXTS))[:, 0] - values
@@ -248,6 +257,7 @@ def test_one_logit_refuses_a_loss_over_classes():
         classifier(1).compile("adam", "sparse_categorical_crossentropy")
 
 
+@pytest.mark.once
 def test_a_loss_given_by_name_learns_and_survives_saving(tmp_path):
     model = pe.models.CausalLM(**SIZE)
     given = ["accuracy", "sparse_categorical_crossentropy"]
@@ -271,3 +281,13 @@ def test_a_start_id_that_is_the_pad_id():
         expected += list(-steps[np.arange(length), labels[row, :length]])
     x = {"encoder_token_ids": source.repeat(2, 0), "decoder_token_ids": targets}
     close(scores(model, x, labels)["loss"], np.mean(expected))
+
+
+@pytest.mark.once
+def test_class_weight_weighs_classes_and_is_refused_for_tokens(lm):
+    model = classifier(2)
+    terms = -log_softmax(array(model(TEXTS)))[np.arange(16), YES] * np.where(YES, 3, 1)
+    model.compile("sgd", run_eagerly=True)
+    close(model.train_on_batch(TEXTS, YES, class_weight={0: 1, 1: 3}), terms.mean())
+    with pytest.raises(ValueError, match="sample_weight"):
+        lm.fit(IDS, LABELS, class_weight={2: 3.0})

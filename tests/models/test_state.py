@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_pe as pe
-from tests.helpers import SIZE, array, close, differ, normal, randomize
+from tests.helpers import SIZE, array, close, differ, normal, once, randomize
 
 IDS = np.array([[1, 8, 3, 5, 2], [1, 9, 4, 2, 0]], "int32")
 LABELS = np.roll(IDS, -1, 1)
@@ -37,7 +37,9 @@ def flags(model):
 
 
 @pytest.mark.parametrize("route", [reloaded, cloned])
-@pytest.mark.parametrize("state", ["tied", "untied", "int8", "frozen", "both tables alone"])
+@pytest.mark.parametrize(
+    "state", ["tied", "frozen", *map(once, ["untied", "int8", "both tables alone"])]
+)
 def test_the_token_table_as_the_head_of_a_functional_model(route, state, tmp_path):
     ids = keras.Input((5,), dtype="int32")
     e = pe.layers.TokenAndPositionEmbedding(12, 5, 8, state != "untied", mask_zero=True)
@@ -82,6 +84,7 @@ def test_a_frozen_block_does_not_freeze_a_scheme_that_it_shares(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [pe.models.CausalLM, pe.models.Seq2SeqTransformer])
+@pytest.mark.once
 def test_a_clone_generates_with_its_own_weights(kind):
     model = randomize(kind(**SIZE, position="relative"))
     clone, other = keras.models.clone_model(model), randomize(kind(**SIZE, position="relative"), 1)
@@ -116,6 +119,7 @@ def test_a_subclass_of_a_model_is_copied_as_itself(route, tmp_path):
     close(twin(IDS), model(IDS))
 
 
+@pytest.mark.once
 def test_a_clone_with_replaced_parts_saves(tmp_path):
     front = keras.Sequential([keras.Input((5, 3)), keras.layers.Dense(8)])
     stack = pe.layers.TransformerStack(1, 16, 2, position="relative")
@@ -124,6 +128,7 @@ def test_a_clone_with_replaced_parts_saves(tmp_path):
     close(reloaded(cloned(model), tmp_path)(x), model(x))
 
 
+@pytest.mark.once
 def test_a_clone_is_saved_and_cloned_again(tmp_path):
     model = with_adapters(randomize(pe.models.Seq2SeqTransformer(**SIZE, position="learned")))
     twin = reloaded(cloned(cloned(model)), tmp_path)
@@ -132,6 +137,7 @@ def test_a_clone_is_saved_and_cloned_again(tmp_path):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.once
 def test_merging_lora_keeps_the_outputs_and_trains_everything(quantized, tmp_path):
     model = randomize(pe.models.CausalLM(**SIZE))
     if quantized:
@@ -149,6 +155,7 @@ def test_merging_lora_keeps_the_outputs_and_trains_everything(quantized, tmp_pat
     close(model(IDS), twin(IDS))
 
 
+@pytest.mark.once
 def test_weights_with_adapters_and_without_load_into_each_other(tmp_path):
     adapted, plain = (
         with_adapters(randomize(pe.models.CausalLM(**SIZE))),
@@ -178,7 +185,7 @@ def test_freezing_and_thawing_a_model_with_adapters_is_saved_as_it_is(tmp_path):
         assert flags(reloaded(model, tmp_path)) == flags(model)
 
 
-@pytest.mark.parametrize("mode", ["gptq", "awq", "int4", "float8"])
+@pytest.mark.parametrize("mode", ["awq", *map(once, ["gptq", "int4", "float8"])])
 def test_other_quantization_modes_survive_saving(mode, tmp_path):
     model = randomize(pe.models.CausalLM(**SIZE))
     before, config = array(model(IDS)), None
@@ -207,8 +214,35 @@ def test_an_assigned_policy_acts_at_once_and_after_reloading(tmp_path):
         model.dtype_policy = "float16"
 
 
+@pytest.mark.once
 def test_the_global_policy_at_loading_changes_nothing(tmp_path):
     model = randomize(pe.models.CausalLM(**SIZE, position="learned"))
     keras.config.set_dtype_policy("mixed_bfloat16")
     for twin in (reloaded(model, tmp_path), cloned(model)):
         close(twin(IDS), model(IDS), 0)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Tagger(keras.Model):
+    """Stock layers stand before the block and after it."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.a = keras.layers.Embedding(12, 8, mask_zero=True)
+        self.b, self.c = pe.layers.TransformerEncoder(16, 2), keras.layers.Dense(12)
+
+    def call(self, ids):
+        return self.c(self.b(self.a(ids)))
+
+
+@pytest.mark.once
+def test_a_subclassed_model_trains_on_with_int8_and_lora(tmp_path):
+    model = Tagger()
+    model(IDS)
+    randomize(model).quantize("int8")
+    with_adapters(model).compile("adam", pe.training.TokenCrossEntropy(), run_eagerly=True)
+    model.train_on_batch(IDS, LABELS)
+    twin = reloaded(model, tmp_path)
+    for each in (model, twin):
+        each.train_on_batch(IDS, LABELS)
+    close(twin(IDS), model(IDS))
