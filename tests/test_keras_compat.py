@@ -143,7 +143,7 @@ class Late(keras.Layer):
 
 
 @keras.saving.register_keras_serializable(package="tests")
-class Subclassed(keras.Model):
+class QuantizedLate(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.first, self.last = keras.layers.Dense(2), Late()
@@ -153,7 +153,7 @@ class Subclassed(keras.Model):
 
 
 def test_retry_failed_layers():
-    model = Subclassed()
+    model = QuantizedLate()
     model(X)
     model.quantize("int8")
     close(pickle.loads(pickle.dumps(model))(X), model(X), 0)
