@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_pe import arguments, backend
+from keras_pe import arguments
 from keras_pe.backend import Shape, Tensor
 from keras_pe.layers.base import BaseLayer, register
 from keras_pe.layers.positions.grid_scheme import NO_CELL, cell_coordinates, flatten_cells
