@@ -158,9 +158,10 @@ def _fourier(x: Tensor, real: Tensor | None, segment_ids: Tensor | None) -> Tens
         seen = ops.equal(own_runs, ops.expand_dims(runs, 1)) & ops.expand_dims(real, 1)
         length = ops.maximum(ops.sum(ops.cast(seen, "int32"), axis=2, keepdims=True), 1)
         products = own_places * ops.expand_dims(places, 1)
-        turns = ops.cast(products - products // length * length, x.dtype) / ops.cast(
-            length, x.dtype
-        )
+        # Whole turns are taken out in integers, before float32 can round the rest.
+        period = ops.cast(length, x.dtype)
+        whole_turns = ops.cast(ops.cast(products, x.dtype) / period, "int32")
+        turns = ops.cast(products - whole_turns * length, x.dtype) / period
         angles, weights = 2 * math.pi * turns, ops.cast(seen, x.dtype)
         return (ops.cos(angles) * weights) @ cosines - (ops.sin(angles) * weights) @ sines
 
