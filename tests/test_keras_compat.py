@@ -309,6 +309,7 @@ def test_calibrated_quantization(mode):
     assert True in block.watched
     fresh, store = Calibrated().dense, {}
     quantization.make_calibrated_weights(fresh, block.dense.dtype_policy)
+    quantization.prepare_saving(block.dense)
     block.dense.save_own_variables(store)
     fresh.load_own_variables(store)
     close(fresh(x), block.dense(x), 0)
@@ -341,6 +342,8 @@ def test_wrapped_function():
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_the_batches_of_each_execution(steps):
+    if steps > 1 and BACKEND == "torch" and keras.version().startswith("3.15."):
+        pytest.skip("This Keras runs one step at a time on torch.")
     model, rows = graph(), []
     model.compile("sgd", "mse", steps_per_execution=steps)
     model.make_test_function()

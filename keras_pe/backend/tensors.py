@@ -8,6 +8,8 @@ from keras import ops
 
 Tensor: TypeAlias = Any
 Shape: TypeAlias = Sequence[Any]
+#: The base of a mixin for Keras's classes, whose methods a type checker cannot see from there.
+Mixin: Any = object
 
 NAME = keras.backend.backend()
 #: Whether `compile_function` builds a graph per input shape, so that shapes are worth rounding.

@@ -9,11 +9,13 @@ from keras.src.backend.common import AutocastScope
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.python_utils import default
 
+from keras_pe.backend import Mixin
+
 #: Marks a `get_config` that leaves Keras's automatic config on for subclasses.
 keeps_automatic_config = default
 
 
-class AfterBuild:
+class AfterBuild(Mixin):
     """Calls `_after_build` once the outermost `build`, a subclass's too, has returned."""
 
     def _post_build(self: Any) -> None:

@@ -21,3 +21,9 @@ def make_calibrated_weights(layer: keras.Layer, policy: keras.DTypePolicy) -> No
     layer.quantized_build(shape, mode, None)
     layer._tracker.lock()
     setattr(layer, f"is_{mode}_calibrated", True)  # Keras 3.15 asks for it.
+
+
+def prepare_saving(layer: keras.Layer) -> None:
+    """Keras 3.15 leaves the zero points of a calibrated layer out of a file, which ruins it."""
+    if layer.quantization_mode in CALIBRATED_MODES and keras.version().startswith("3.15."):
+        vars(layer)["_get_kernel_with_merged_lora"] = lambda: (None, None, layer.kernel_zero)

@@ -8,13 +8,13 @@ import keras
 from keras import ops
 
 from keras_pe import backend
-from keras_pe.backend import Tensor
+from keras_pe.backend import Mixin, Tensor
 from keras_pe.keras_compat.layers import remat_mode, without_autocast
 from keras_pe.keras_compat.masks import get_mask, set_mask, with_mask
 from keras_pe.layers.sublayers import is_seed
 
 
-class Rematerialized:
+class Rematerialized(Mixin):
     """A mixin for layers. Keras's own wrapper traces flags, and draws dropout masks twice."""
 
     def rematerialized_call(self: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

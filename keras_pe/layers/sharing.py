@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_pe.backend import Mixin
 from keras_pe.keras_compat.callers import copies_so_far
 from keras_pe.keras_compat.layers import keeps_automatic_config
 from keras_pe.keras_compat.masks import is_in_graph
@@ -33,7 +34,7 @@ def _made_once(original: int | None, make: Callable[[], keras.Layer]) -> keras.L
     return copies[original]
 
 
-class Shareable:
+class Shareable(Mixin):
     """A mixin for a layer that another may hold while a functional model also calls it directly."""
 
     is_held = False

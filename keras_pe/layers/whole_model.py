@@ -10,18 +10,23 @@ import keras
 import numpy as np
 
 from keras_pe import backend
+from keras_pe.backend import Mixin
 from keras_pe.keras_compat import callers
+from keras_pe.keras_compat.layers import sublayers
+from keras_pe.keras_compat.quantization import prepare_saving
 from keras_pe.layers import state
 from keras_pe.layers.sublayers import is_seed
 
 _KEY = "keras_pe_state"
 
 
-class StoresWholeModel:
+class StoresWholeModel(Mixin):
     """A mixin for layers. The record also holds the seeds, so that dropout goes on as it would."""
 
     def save_own_variables(self: Any, store: Any) -> None:
         super().save_own_variables(store)
+        for layer in sublayers(self):
+            prepare_saving(layer)
         if (model := callers.claim_model_being_saved()) is not None:
             seeds = [backend.to_numpy(v.value).tolist() for v in model.variables if is_seed(v)]
             text = json.dumps({"layers": state.describe(model), "seeds": seeds})

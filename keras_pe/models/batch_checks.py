@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_pe import backend
+from keras_pe.backend import Mixin
 from keras_pe.keras_compat import training as compat
 from keras_pe.layers.checks import (
     ValueChecks,
@@ -21,7 +22,7 @@ from keras_pe.layers.positions.resolve import resolve_positions
 from keras_pe.models.side import Side
 
 
-class ChecksBatches:
+class ChecksBatches(Mixin):
     """A mixin for the reference models. A bad batch raises before it can change a weight."""
 
     def make_train_function(self: Any, force: bool = False) -> Any:
@@ -131,8 +132,9 @@ def check_side(side: Side, named: dict[str, Any]) -> None:
             positions = positions.astype("float32")  # As Keras will, although they are whole.
         if positions.dtype == "float32":
             check_float32_positions(name, positions)
-        if side.stack.max_length is not None and side.stack.position.num_axes == 1:
-            check_indices(positions, side.stack.max_length, "position", "the table's length")
+        scheme = side.stack.position
+        if scheme is not None and scheme.max_length is not None and scheme.num_axes == 1:
+            check_indices(positions, scheme.max_length, "position", "the table's length")
     if not side.reads_tokens:
         return
     ids = np.asarray(named[side.input_name])
@@ -143,7 +145,7 @@ def check_side(side: Side, named: dict[str, Any]) -> None:
         rows = {name: x.reshape(-1, length) for name, x in given.items()}
         mask = side.layout.mask(ids.reshape(-1, length), rows.get("padding_mask"))
         counts = resolve_positions(length, 0, None, mask, rows.get("segment_ids"))
-        check_length(side, int(backend.concrete_value(keras.ops.max(counts))) + 1)
+        check_length(side, int(keras.ops.max(counts)) + 1)
 
 
 def check_length(side: Side, longest: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_pe import arguments, backend
-from keras_pe.backend import Tensor, distribution
+from keras_pe.backend import Mixin, Tensor, distribution
 from keras_pe.keras_compat.masks import with_mask
 from keras_pe.keras_compat.training import compiled_metrics, for_any_backend
 from keras_pe.layers.checks import ValueChecks, check_indices
@@ -20,7 +20,7 @@ from keras_pe.training.loss import IGNORED_LABEL, TokenCrossEntropy
 _STEPS = ("compute_loss", "train_step", "test_step")
 
 
-class ScoresLogits:
+class ScoresLogits(Mixin):
     """A mixin for the reference models."""
 
     #: Whether labels are class numbers whatever the loss, as token ids are.

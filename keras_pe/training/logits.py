@@ -23,9 +23,10 @@ def on_logits(loss: Any) -> Any:
             )
         return loss
     resolved = keras.losses.get(loss)
-    kind = resolved if inspect.isclass(resolved) else type(resolved)
+    kind: Any = resolved if inspect.isclass(resolved) else type(resolved)
     kind = _classes_by_function().get(resolved, kind)
-    if issubclass(kind, keras.losses.Loss) and _takes_from_logits(kind):
+    is_loss = issubclass(kind, keras.losses.Loss)
+    if is_loss and _takes_from_logits(kind):
         return kind(from_logits=True)
     return resolved if isinstance(resolved, keras.losses.Loss) else loss
 
