@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_pe import arguments
 from keras_pe.keras_compat.layers import own_weights, sublayers
-from keras_pe.layers.sublayers import forget_compiled, layers_in, set_trainable, walk
+from keras_pe.layers.sublayers import forget_compiled, has_lora, layers_in, set_trainable, walk
 
 PROJECTIONS = ("query", "key", "value", "output")
 
@@ -48,7 +48,7 @@ def enable_lora(
         raise ValueError(
             f"`model` ({model.name}) holds no built TransformerEncoder or TransformerDecoder."
         )
-    if any(dense.lora_enabled for dense in denses):
+    if any(has_lora(dense) for dense in denses):
         raise ValueError("LoRA is already enabled on this model.")
     set_trainable(model, True)
     for dense in denses:
@@ -59,7 +59,7 @@ def enable_lora(
 
 def _freeze_all_but_adapters(layer: keras.Layer) -> None:
     # Whole layers are frozen where possible, since Keras's configs record only that.
-    if not any(inner.lora_enabled for inner in layers_in(layer)):
+    if not any(has_lora(inner) for inner in layers_in(layer)):
         set_trainable(layer, False)
         return
     for weight in own_weights(layer):
@@ -81,7 +81,7 @@ def merge_lora(model: keras.Layer) -> None:
     >>> len(model.trainable_weights)
     19
     """
-    adapted = [layer for layer in layers_in(model) if layer.lora_enabled]
+    adapted = [layer for layer in layers_in(model) if has_lora(layer)]
     if not adapted:
         raise ValueError(f"`model` ({model.name}) has no LoRA adapters.")
     for layer in adapted:
@@ -101,7 +101,7 @@ def adapted_parts(owner: keras.Layer) -> dict[str, keras.Layer]:
     for path, layer, _ in list(walk(owner))[1:]:
         if hasattr(type(layer), "_unmerged_lora"):
             inner_owners.append(f"{path}/")
-        elif layer.lora_enabled and not path.startswith(tuple(inner_owners)):
+        elif has_lora(layer) and not path.startswith(tuple(inner_owners)):
             found[path[1:].replace("/", ".")] = layer
     return found
 

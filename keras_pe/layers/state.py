@@ -11,7 +11,7 @@ from keras.dtype_policies import DTypePolicyMap
 
 from keras_pe.keras_compat import layers as compat
 from keras_pe.keras_compat.quantization import CALIBRATED_MODES, make_calibrated_weights
-from keras_pe.layers.sublayers import layers_in, walk
+from keras_pe.layers.sublayers import has_lora, layers_in, walk
 
 Record = dict[str, dict[str, Any]]
 
@@ -34,7 +34,7 @@ def describe(root: keras.Layer) -> Record:
                 "policy": layer.dtype_policy.name,
                 "config": keras.saving.serialize_keras_object(layer.quantization_config),
             }
-        if layer.lora_enabled:
+        if has_lora(layer):
             entry["lora"] = [layer.lora_rank, layer.lora_alpha]
         if entry:
             record[path] = entry
@@ -50,7 +50,7 @@ def restore(root: keras.Layer, record: Record) -> None:
             _set_float_policy(layer, policy)
         if "quantization" in entry and layer.built:
             _quantize(layer, **entry["quantization"])
-        if "lora" in entry and layer.built and not layer.lora_enabled:
+        if "lora" in entry and layer.built and not has_lora(layer):
             layer.enable_lora(*entry["lora"])
         trainable = entry.get("trainable", parent.trainable)
         compat.set_own_trainable(layer, trainable)

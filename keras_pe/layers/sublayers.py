@@ -25,9 +25,13 @@ def fresh_initializer(initializer: Any, name: str) -> Any:
     return type(initializer).from_config(config)
 
 
+def has_lora(layer: keras.Layer) -> bool:
+    return getattr(layer, "lora_enabled", False)  # In Keras 3.15 only some layers have the flag.
+
+
 def is_plain(layer: keras.Layer) -> bool:
     """Whether the layer's weights may be used directly. Quantization and LoRA need its `call`."""
-    return not (layer.quantization_mode or layer.lora_enabled or is_being_calibrated(layer))
+    return not (layer.quantization_mode or has_lora(layer) or is_being_calibrated(layer))
 
 
 def is_seed(variable: keras.Variable) -> bool:

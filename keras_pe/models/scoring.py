@@ -180,4 +180,4 @@ def _per_term(sample_weight: Any, logits: Tensor) -> Tensor | None:
         weights = ops.squeeze(weights, -1)
     if len(weights.shape) < len(shape):
         weights = ops.expand_dims(weights, -1)
-    return ops.broadcast_to(weights, shape)
+    return ops.copy(ops.broadcast_to(weights, shape))  # Keras 3.15 multiplies them in place.

@@ -153,7 +153,7 @@ def weight_shards(trial, folder):
 
 
 def h5_file(trial, folder):
-    trial.model.save(folder / "model.h5")
+    trial.model.save(folder / "model.h5", include_optimizer=False)
     kind = trial.case.kind  # This old format names the outermost class without its package.
     twin = keras.saving.load_model(folder / "model.h5", {kind.__name__: kind}, compile=False)
     close(twin(trial.x), trial.model(trial.x), 1e-6)
@@ -219,8 +219,11 @@ def cross():
             if route is constructor and state not in ("frozen", "mixed"):
                 continue
             is_run = is_full or (BACKEND == "torch" and route not in MINOR_ROUTES)
-            if is_run or (name, state, route) in (sample, *ON_EVERY_BACKEND):
-                yield pytest.param(name, state, route, id=f"{name}-{state}-{route.__name__}")
+            entry, label = (name, state, route), f"{name}-{state}-{route.__name__}"
+            if is_run or entry in (sample, *ON_EVERY_BACKEND):
+                yield pytest.param(*entry, id=label)
+            if BACKEND == "torch" and entry in (sample, *ON_EVERY_BACKEND):
+                yield pytest.param(*entry, id=f"{label}-oldest Keras", marks=pytest.mark.parity)
 
 
 trial_for = cache(Trial)
