@@ -7,6 +7,8 @@ import keras
 
 Tensor: TypeAlias = Any
 Shape: TypeAlias = Sequence[Any]
+#: The base of a mixin for Keras's classes, whose methods a type checker cannot see from there.
+Mixin: Any = object
 
 NAME = keras.backend.backend()
 #: Whether `compile_function` builds a graph per input shape, so that shapes are worth rounding.

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_pe import arguments, backend
-from keras_pe.backend import Tensor, distribution
+from keras_pe.backend import Mixin, Tensor, distribution
 from keras_pe.keras_compat.masks import get_mask, with_mask
 from keras_pe.keras_compat.training import compiled_metrics, for_any_backend
 from keras_pe.layers.checks import ValueChecks, check_indices
@@ -20,7 +20,7 @@ from keras_pe.training.loss import IGNORED_LABEL, TokenCrossEntropy
 _STEPS = ("compute_loss", "train_step", "test_step")
 
 
-class ScoresLogits:
+class ScoresLogits(Mixin):
     """A mixin for the reference models."""
 
     #: Whether labels are class numbers whatever the loss, as token ids are.
@@ -191,4 +191,4 @@ def _per_term(sample_weight: Any, logits: Tensor) -> Tensor | None:
         weights = ops.squeeze(weights, -1)
     if len(weights.shape) < len(shape):
         weights = ops.expand_dims(weights, -1)
-    return ops.broadcast_to(weights, shape)
+    return ops.copy(ops.broadcast_to(weights, shape))  # Keras 3.15 multiplies them in place.
