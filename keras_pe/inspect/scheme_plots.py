@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.inspect.canvas import Axes, heat_map, labelled, legend
-from keras_pe.layers import PositionScheme
+from keras_pe.layers import PositionScheme, split_timestamps
 from keras_pe.layers.positions.registry import ATTENTION_NAMES, EMBEDDING_NAMES, get_scheme
 
 
@@ -75,17 +75,19 @@ def plot_decay(
     """How a scheme weighs distance, seen from the middle position.
 
     A score bias gives a line per head. Other schemes give the cosine between the encodings, which
-    for a rotary scheme is the relative score of a query and a key of all ones. The arguments are
-    those of `plot_encoding`.
+    for a rotary scheme is the relative score of a query and a key of all ones. A scheme that must
+    be causal is drawn for earlier keys only. The arguments are those of `plot_encoding`.
     """
     view = _View(scheme, length, width)
     middle = view.length // 2
-    lines = view.bias(middle) if view.is_bias else view.cosines()[middle : middle + 1]
-    meaning = "bias" if view.is_bias else "cosine similarity"
+    lines = view.bias(middle) if view.is_bias else view.likeness(middle)[None]
+    lines = lines[:, : middle + 1] if view.scheme.needs_causal_mask else lines
+    meaning = "cosine similarity" if view.scheme.acts_on_embeddings else "relative score"
+    meaning = "bias" if view.is_bias else meaning
     ax = labelled(ax, view.title, "key position minus query position", meaning)
     for head, line in enumerate(lines):
         name = f"head {head}" if view.is_bias else view.title
-        ax.plot(np.arange(view.length) - middle, line, label=name)
+        ax.plot(np.arange(len(line)) - middle, line, label=name)
     return legend(ax) if len(ax.get_lines()) > 1 else ax
 
 
@@ -120,7 +122,10 @@ class _View:
             scheme = type(scheme).from_config(scheme.get_config())
             scheme.build(shape)
         self.scheme: PositionScheme = scheme
-        self._positions = scheme.coordinates(ops.arange(self.length, dtype="int32")[None])
+        steps = np.arange(self.length, dtype="int32")[None]
+        if scheme.time_unit is not None:
+            steps = split_timestamps(steps * float(scheme.time_unit))
+        self._positions = scheme.coordinates(ops.convert_to_tensor(steps))
 
     def vectors(self) -> np.ndarray:
         """`(length, width)`."""
@@ -128,8 +133,22 @@ class _View:
             raise ValueError(f"{self.title} biases scores and has no vectors. Use `plot_decay`.")
         if self.scheme.acts_on_embeddings:
             return _floats(self.scheme.encode(self._positions, self.width))[0]
+        queries, keys = self._turned_ones()
+        if not np.allclose(queries, keys):
+            raise ValueError(f"{self.title} treats queries and keys differently. Use `plot_decay`.")
+        return keys
+
+    def _turned_ones(self) -> list[np.ndarray]:
         ones = ops.ones((1, self.length, 1, self.width))
-        return _floats(self.scheme.transform(ones, ones, self._positions)[1])[0, :, 0]
+        return [_floats(x)[0, :, 0] for x in self.scheme.transform(ones, ones, self._positions)]
+
+    def likeness(self, query: int) -> np.ndarray:
+        """Of each position to that of the query, which gets 1."""
+        if self.scheme.acts_on_embeddings:
+            return self.cosines()[query]
+        queries, keys = self._turned_ones()
+        scores = keys @ queries[query]
+        return scores / scores[query]
 
     def cosines(self) -> np.ndarray:
         vectors = self.vectors()

@@ -47,6 +47,24 @@ def test_decay_by_distance():
     close(line.get_ydata(), np.cos(offsets[:, None] * [1, 0.1, 0.01, 0.001]).mean(1))
 
 
+def test_schemes_that_must_be_causal_are_drawn_for_earlier_keys():
+    distances, pairs = np.arange(10, -1, -1)[:, None], np.arange(4)
+    [line] = pe.inspect.plot_decay(pe.layers.XPosEmbedding(scale_base=8), 21, 8).lines
+    decay = ((pairs / 4 + 0.4) / 1.4) ** (distances / 8)
+    close(line.get_xdata(), -distances[:, 0])
+    close(line.get_ydata(), (decay * np.cos(distances * 0.1**pairs)).mean(1), 1e-4)
+    assert [len(line.get_xdata()) for line in pe.inspect.plot_decay("fire", 21, 2).lines] == [
+        11
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "kind", [pe.layers.SinePositionEncoding, pe.layers.RotaryEmbedding, pe.layers.AlibiBias]
+)
+def test_timestamps_are_drawn_one_unit_apart(kind):
+    close(*(image(pe.inspect.plot_encoding(kind(time_unit=unit), 9, 4)) for unit in (60, None)))
+
+
 def test_a_trained_table_is_drawn_whole_and_an_unbuilt_one_stays_unbuilt():
     trained = built(pe.layers.PositionEmbedding(7), (None, None, 6))
     close(image(pe.inspect.plot_encoding(trained)), trained.weights[0])
@@ -60,6 +78,9 @@ def test_every_scheme_has_a_heat_map():
         ("learned", (100, 512)),
         ("rotary", (100, 64)),
         ("alibi", (100, 8)),
+        ("fire", (100, 8)),
+        (pe.layers.RotaryEmbedding(rope_type="dynamic_ntk"), (100, 64)),
+        (pe.layers.RotaryEmbedding(sections=(8, 24)), (100, 64)),
         (pe.layers.RelativePositionBias(3), (100, 3)),
         (pe.layers.GridSinePositionEncoding((2, 3)), (6, 512)),
         (pe.layers.GridPositionEmbedding((2, 3)), (6, 512)),
@@ -113,6 +134,9 @@ def test_training_curves_from_fit_and_from_progress():
         ("plot_encoding", [pe.layers.PositionEmbedding(4), 5], "sequence_length"),
         ("plot_waves", ["sine", [512]], "from 0 to 511"),
         ("plot_similarity", ["alibi"], "plot_decay"),
+        ("plot_encoding", ["xpos"], "plot_decay"),
+        ("plot_decay", ["shaw"], "plot_attention"),
+        ("plot_encoding", ["cope"], "plot_attention"),
         ("plot_attention", [np.ones((2, 2, 3, 3))], "pick one row"),
         ("plot_attention", [np.ones((3, 3)), ["a", "b"]], "3 tokens"),
         ("plot_attention", [np.ones((3, 3)), "dog"], "3 tokens"),
