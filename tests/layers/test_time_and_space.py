@@ -69,6 +69,12 @@ def test_timestamps_in_fit(kind, clock):
     close(timed.predict(split, verbose=0), expected, 2e-4)
 
 
+def test_generation_says_that_new_tokens_have_no_timestamps():
+    model = pe.models.CausalLM(**SIZE, position=layers.RotaryEmbedding(time_unit=60))
+    with pytest.raises(ValueError, match="new tokens have no timestamps"):
+        model.generate(np.array([[1, 4]]), 2, positions=1.7e9 + np.array([[0, 60]]))
+
+
 def test_timestamps_that_keras_would_narrow_are_refused():
     block = layers.TransformerEncoder(16, 2, position=layers.AlibiBias(time_unit=60))
     seconds = 1.7e9 + np.arange(5)[None]
