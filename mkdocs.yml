@@ -8,13 +8,17 @@ nav:
   - Home: index.md
   - Layers:
       - layers.md
+      - attention.md
       - position-schemes.md
+      - time-and-space.md
       - choosing-a-scheme.md
       - moving-from-kerashub.md
   - Models:
       - models.md
+      - encoder-models.md
       - generation.md
       - any-input.md
+      - examples.md
       - translation.md
       - long-runs.md
       - distribution.md
