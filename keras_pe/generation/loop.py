@@ -14,12 +14,13 @@ from keras import ops
 from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.generation.candidates import pick
-from keras_pe.generation.logit_rules import Progress, as_logits, next_tokens
+from keras_pe.generation.logit_rules import Progress, next_tokens
 from keras_pe.generation.options import SearchOptions, Settings
 from keras_pe.generation.search import Search, beam_step, begin, single_step
 from keras_pe.keras_compat.masks import get_mask, set_mask
 from keras_pe.layers.attention.cache import DecodingCache, KeyValueCache, Pair
 from keras_pe.layers.positions.resolve import resolve_positions
+from keras_pe.training.loss import as_logits
 
 
 class Request(NamedTuple):

@@ -63,12 +63,12 @@ class SearchOptions:
     min_new_tokens: int = 0
     repetition_penalty: float | None = None
     no_repeat_ngram_size: int = 0
-    suppress_tokens: Any = None
-    logits_processor: Callable[..., Tensor] | None = None
     length_penalty: float = 1.0
     early_stopping: bool = False
     num_return_sequences: int | None = None
     return_scores: bool = False
+    suppress_tokens: Any = None
+    logits_processor: Callable[..., Tensor] | None = None
 
     def __post_init__(self) -> None:
         for name in ("end_token_id", "suppress_tokens"):

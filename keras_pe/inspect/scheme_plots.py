@@ -123,7 +123,7 @@ class _View:
             scheme.build(shape)
         self.scheme: PositionScheme = scheme
         steps = np.arange(self.length, dtype="int32")[None]
-        if scheme.time_unit is not None:
+        if scheme.takes_timestamps:
             steps = split_timestamps(steps * float(scheme.time_unit))
         self._positions = scheme.coordinates(ops.convert_to_tensor(steps))
 

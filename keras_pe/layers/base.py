@@ -59,7 +59,7 @@ class BaseLayer(Rematerialized, StoresWholeModel, keras.layers.Layer):
         prepare: Callable[[str, Any], Any] = _from_host
         if any(isinstance(x, keras.KerasTensor) for x in values) and not is_replaying_graph():
             prepare = _in_new_graph
-        if getattr(getattr(self, "position", self), "time_unit", None) is not None:
+        if getattr(getattr(self, "position", self), "takes_timestamps", False):
             prepare = partial(_with_timestamps, prepare)
         names = (*self.call_signature_parameters, *[""] * len(args))
         args = tuple(prepare(name, value) for name, value in zip(names, args, strict=False))

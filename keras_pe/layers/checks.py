@@ -13,7 +13,10 @@ from keras_pe.backend import Shape, Tensor
 #: From here on float32 cannot tell neighbouring whole numbers apart.
 FLOAT32_WHOLE_LIMIT = 2**24
 _ROUNDING_TOLERANCE = 2**-10
-SUBTRACT_ORIGIN = "Subtract an origin first, or give the scheme a `time_unit` for timestamps."
+SUBTRACT_ORIGIN = (
+    "Subtract an origin first. For timestamps, give the scheme a `time_unit`, and in a data "
+    "pipeline pass them through `keras_pe.layers.split_timestamps`."
+)
 
 
 def check_dense(value: Any) -> None:

@@ -49,7 +49,7 @@ class Architecture:
         self.vocabulary_size = size
         for name in ("num_layers", "hidden_dim", "max_length"):
             setattr(self, name, arguments.integer(name, getattr(self, name)))
-        if self.hidden_dim % self.blocks.num_heads:
+        if self.blocks.head_dim is None and self.hidden_dim % self.blocks.num_heads:
             allowed = f"a multiple of `num_heads`, which is {self.blocks.num_heads}"
             arguments.refuse("hidden_dim", self.hidden_dim, allowed)
         arguments.flag("tie_output", self.tie_output)

@@ -48,6 +48,10 @@ class TransformerBackbone(EncoderModel):
         side, given = self._side(a, position, embedding, encoder, kwargs.get("dtype"), role)
         super().__init__(a, Parts([side], None, {**given, "causal": bool(causal)}), **kwargs)
 
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()  # It names a causal stack by its role.
+        return {"encoder" if name == "decoder" else name: value for name, value in config.items()}
+
     def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As in Keras. Hidden states are not logits, so there is no default loss."""
         keras.Model.compile(self, optimizer, loss, *args, **kwargs)

@@ -138,18 +138,23 @@ def check_side(side: Side, named: dict[str, Any]) -> None:
             positions = positions.astype("float32")  # As Keras will, although they are whole.
         if positions.dtype == "float32":
             check_float32_positions(name, positions)
-        if scheme is not None and scheme.max_length is not None and scheme.num_axes == 1:
+        if scheme is not None and scheme.position_limit is not None and scheme.num_axes == 1:
             positions = positions if hasattr(scheme, "table_shape") else np.floor(positions)
-            check_indices(positions, scheme.max_length, "position", "the table's length")
+            check_indices(positions, scheme.position_limit, "position", "the table's length")
     if "token_type_ids" in given and side.num_token_types:
         check_indices(
             given["token_type_ids"], side.num_token_types, "token type", "`num_token_types`"
         )
-    if not side.reads_tokens:
-        return
-    ids = np.asarray(named[side.input_name])
+    main = named[side.input_name]
     if side.vocabulary_size is not None:
-        check_indices(ids, side.vocabulary_size, "token id", "the vocabulary size")
+        check_indices(np.asarray(main), side.vocabulary_size, "token id", "the vocabulary size")
+    if not side.reads_tokens:
+        # Its mask is not known here, so the padding of a caller's embedding has to fit too.
+        if side.stack.max_length is not None and not {"positions", "segment_ids"} & set(given):
+            shapes = tuple(map(np.shape, keras.tree.flatten(main)))
+            check_length(side, side.embedded_length(shapes) or 0)
+        return
+    ids = np.asarray(main)
     limit, length = side.stack.max_length, ids.shape[-1]
     if limit is not None and length > limit and "positions" not in given:
         rows = {name: x.reshape(-1, length) for name, x in given.items()}

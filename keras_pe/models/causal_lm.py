@@ -6,6 +6,7 @@ from keras_pe.layers.base import register
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.cloning import cloneable
 from keras_pe.models.generative_model import GenerativeModel, check_rows
+from keras_pe.models.parts import check_no_scheme_beside
 from keras_pe.models.side import Side
 from keras_pe.models.transformer_model import Parts
 
@@ -51,6 +52,7 @@ class CausalLM(GenerativeModel):
             kwargs, vocabulary_size, num_layers, num_heads, hidden_dim, intermediate_dim, dropout
         )
         embedding, head, given = self._target_layers(a, embedding, head, kwargs.get("dtype"))
+        check_no_scheme_beside("decoder", decoder, position, "rotary")
         side = Side.make("decoder", "", a, embedding, position, decoder, kwargs.get("dtype"))
         super().__init__(a, Parts([side], head, given), **kwargs)
 

@@ -9,7 +9,7 @@ from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.layers.blocks.stack import TransformerStack
 from keras_pe.models.architecture import Architecture
-from keras_pe.models.parts import own_embedding, token_table
+from keras_pe.models.parts import check_no_scheme_beside, own_embedding, token_table
 from keras_pe.models.side import Side
 from keras_pe.models.transformer_model import TransformerModel
 
@@ -39,9 +39,10 @@ class EncoderModel(TransformerModel):
         role: str = "encoder",
     ) -> tuple[Side, dict[str, Any]]:
         """The model's one side, and the constructor's argument if the embedding was replaced."""
+        check_no_scheme_beside("encoder", stack, position, "sine")
         given = own_embedding("embedding", embedding)
         embedding = token_table(architecture, dtype) if given is None else given
-        side = Side.make(role, "", architecture, embedding, position, stack, dtype)
+        side = Side.make(role, "", architecture, embedding, position, stack, dtype, False)
         return side, {"embedding": given}
 
     @staticmethod

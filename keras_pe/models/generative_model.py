@@ -70,7 +70,7 @@ class GenerativeModel(TransformerModel):
     @cached_property
     def generator(self) -> Generator:
         """The decoding loop of this model, which keeps its compiled functions."""
-        if self.decoder.position is not None and self.decoder.position.time_unit is not None:
+        if self.decoder.position is not None and self.decoder.position.takes_timestamps:
             raise ValueError(
                 "A decoder whose scheme has a `time_unit` cannot generate, since new tokens have "
                 "no timestamps. Call the model, or its `decoder` with a cache, step by step."

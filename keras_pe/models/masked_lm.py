@@ -1,6 +1,7 @@
 from dataclasses import replace
 from typing import Any
 
+from keras_pe import arguments
 from keras_pe.layers.base import register
 from keras_pe.layers.embeddings.masked_lm_head import MaskedLMHead
 from keras_pe.models.architecture import Architecture
@@ -57,6 +58,9 @@ class MaskedLM(EncoderModel):
         head = given["head"] = own_head(head)
         if head is None:
             is_tied = a.tie_output and "reverse" in side.embedding.call_signature_parameters
+            if a.tie_output and not is_tied:
+                allowed = "False, unless `embedding` can be called with `reverse=True`"
+                arguments.refuse("tie_output", a.tie_output, allowed)
             head = MaskedLMHead(
                 a.vocabulary_size,
                 side.embedding if is_tied else None,

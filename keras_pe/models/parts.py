@@ -19,7 +19,7 @@ def token_table(
     """With a `size` of its own, it is a source's table, which gives no logits."""
     a, tied = architecture, architecture.tie_output or size is not None
     size = size or arguments.integer("vocabulary_size", a.vocabulary_size)
-    options = a.embedding_scale, a.num_token_types
+    options = a.embedding_scale, a.num_token_types, a.pad_token_id
     return TokenEmbedding(size, a.hidden_dim, tied, *options, dtype=dtype, name=name)
 
 
@@ -33,8 +33,9 @@ def own_embedding(name: str, given: Any, decodes: bool = False) -> keras.Layer |
     if isinstance(layer, keras.Model) and not decodes and not getattr(layer, "inputs", None):
         allowed = "a functional model, or a Sequential one that begins with `keras.Input`"
         arguments.refuse(name, given, allowed)
-    if decodes and any(isinstance(inner, PositionScheme) for inner in layers_in(layer)):
-        allowed = "free of positions, since it is given one token at a time: use `position`"
+    takes_ids = decodes or not isinstance(layer, keras.Model)
+    if takes_ids and any(isinstance(inner, PositionScheme) for inner in layers_in(layer)):
+        allowed = "free of positions, which would miss padding, packing and caches: use `position`"
         arguments.refuse(name, given, allowed)
     return layer if decodes else _keeping_mask(layer)
 
@@ -45,6 +46,11 @@ def _keeping_mask(front: keras.Layer) -> keras.Layer:
     if not is_functional or (output := restore_mask(front.outputs[0])) is front.outputs[0]:
         return front
     return keras.Model(front.input, output, name=front.name)
+
+
+def check_no_scheme_beside(name: str, stack: Any, position: Any, default: str) -> None:
+    if stack is not None and position not in (None, default):
+        arguments.refuse("position", position, f"left out, since `{name}` has its own scheme")
 
 
 def own_head(given: Any) -> keras.Layer | None:

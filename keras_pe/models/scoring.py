@@ -110,8 +110,8 @@ class ScoresLogits(Mixin):
         """Which terms count, in the shape of `logits` without its last axis. None is all."""
         y = ops.convert_to_tensor(y)
         counted = None if x is None else self._real_steps(self._as_tensors(x), y)
-        if counted is None and len(logits.shape) == 3:
-            counted = get_mask(logits)  # That of a caller's embedding.
+        if len(logits.shape) == 3 and self._parts.sides[-1].layout.pad_token_id is None:
+            counted = both(counted, get_mask(logits))  # That of a caller's embedding.
         labels = self._class_numbers(y, logits.shape)
         for ignored in () if labels is None else self._ignored_labels:
             counted = both(counted, ops.not_equal(ops.cast(labels, "float32"), ignored))

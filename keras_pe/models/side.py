@@ -1,7 +1,7 @@
 """One sequence that a model reads: its embedding and its stack."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ from keras_pe import arguments
 from keras_pe.backend import Tensor
 from keras_pe.keras_compat.layers import replace_sublayers
 from keras_pe.layers.blocks.stack import TransformerStack
+from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
 from keras_pe.layers.positions import timestamps
 from keras_pe.layers.sharing import deserialize_shared
 from keras_pe.models.architecture import Architecture
@@ -31,6 +32,7 @@ class Side:
     reads_tokens: bool
     #: A stack that the model made is drawn block by block, so that `get_layer` finds the blocks.
     is_inline: bool
+    _lengths: dict[Any, int | None] = field(default_factory=dict, init=False)
 
     @classmethod
     def make(
@@ -42,6 +44,7 @@ class Side:
         position: Any,
         stack: Any,
         dtype: Any,
+        generates: bool = True,
         **overrides: Any,
     ) -> "Side":
         """`stack` is the caller's own, or None."""
@@ -52,8 +55,11 @@ class Side:
             stack = TransformerStack(**options, causal=causal, dtype=dtype, name=role)
         elif not isinstance(stack, TransformerStack) or stack.causal != causal:
             arguments.refuse(role, stack, f"a TransformerStack with causal={causal}")
-        reads_tokens = causal or not isinstance(embedding, keras.Model)
+        reads_tokens = (causal and generates) or not isinstance(embedding, keras.Model)
         pad = architecture.pad_token_id if reads_tokens else None
+        if isinstance(embedding, TokenEmbedding) and embedding.pad_token_id not in (-1, pad):
+            allowed = f"that of the model that `embedding` is from, {embedding.pad_token_id}"
+            arguments.refuse("pad_token_id", pad, allowed)
         starts_with_pad = prefix == "decoder_" and pad == architecture.start_token_id
         layout = SequenceLayout(pad, starts_with_pad, dtype=dtype, name=f"{role}_layout")
         return cls(role, prefix, embedding, layout, stack, reads_tokens, is_inline)
@@ -84,18 +90,20 @@ class Side:
     def with_exact_times(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """A model's inputs, with this side's timestamps split so that 32 bits keep them exact."""
         name, scheme = self.prefix + "positions", self.stack.position
-        if name not in inputs or scheme is None or scheme.time_unit is None:
+        if name not in inputs or scheme is None or not scheme.takes_timestamps:
             return inputs
         return {**inputs, name: timestamps.before_narrowing(inputs[name])}
 
     def __call__(self, inputs: dict[str, Any], **cross: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The hidden states, `(batch, length, hidden_dim)`, their mask and their segment ids."""
         main = inputs[self.input_name]
-        x = None if self.reads_tokens else self.embedding(main)
+        # Without a pad id, the mask is the one that a caller's embedding gives its vectors.
+        by_ids = self.layout.pad_token_id is not None or isinstance(self.embedding, TokenEmbedding)
+        x = None if by_ids else self.embedding(main)
         mask, segments, positions, types = self.layout(
-            main if self.reads_tokens else x, **self.optional_inputs(inputs)
+            main if by_ids else x, **self.optional_inputs(inputs)
         )
-        if self.reads_tokens:
+        if by_ids:
             x = self.embedding(main, **{"token_type_ids": types} if self.num_token_types else {})
         given = {self.stack.padding_name: mask, "segment_ids": segments}
         if self.stack.position is not None:
@@ -112,8 +120,29 @@ class Side:
 
     @property
     def vocabulary_size(self) -> int | None:
-        """That of the token table, where the embedding has one of the usual kinds."""
-        return getattr(self.embedding, "input_dim", None)
+        """That of the table which the input goes into first, if it goes into one."""
+        layer = self.embedding
+        while isinstance(layer, keras.Model) and len(getattr(layer, "inputs", None) or ()) == 1:
+            steps = [
+                x
+                for x in getattr(layer, "operations", layer.layers)
+                if not isinstance(x, keras.layers.InputLayer)
+            ]
+            layer = steps[0] if steps else None
+        size = getattr(layer, "input_dim", None) or getattr(layer, "vocabulary_size", None)
+        return size if isinstance(size, int) else None
+
+    def embedded_length(self, shapes: tuple[tuple[int, ...], ...]) -> int | None:
+        """How many vectors the embedding model makes of inputs with these shapes."""
+        if shapes not in self._lengths:
+            like = self.new_input()
+            pairs = zip(shapes, keras.tree.flatten(like), strict=True)
+            specs = [
+                keras.KerasTensor((None, *s[len(s) - x.ndim + 1 :]), x.dtype) for s, x in pairs
+            ]
+            vectors = self.embedding.compute_output_spec(keras.tree.pack_sequence_as(like, specs))
+            self._lengths[shapes] = vectors.shape[1]
+        return self._lengths[shapes]
 
     @property
     def num_token_types(self) -> int | None:
@@ -128,7 +157,9 @@ class Side:
             parts = {name: None if x is None else clone(x) for name, x in parts.items()}
             position = (parts["add_positions"] or blocks[0]).position
             options: dict[str, Any] = {**vars(old.options), "position": None}
-            stack = TransformerStack(old.num_layers, **options, causal=old.causal, name=old.name)
+            stack = TransformerStack(
+                old.num_layers, **options, causal=old.causal, dtype=old.dtype_policy, name=old.name
+            )
             replace_sublayers(stack, position=position, blocks=blocks, **parts)
             stack.built = True
         else:

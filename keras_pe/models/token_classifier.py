@@ -13,7 +13,7 @@ from keras_pe.models.transformer_model import Parts
 class TokenClassifier(EncoderModel):
     """An encoder and a linear layer: logits `(batch, length, num_classes)`.
 
-    A token counts in the loss and in metrics unless it is padding or its label is -100.
+    A token counts in the loss and in metrics unless it is padding or its class is -100.
 
     Args:
         num_classes: Number of logits for each token. One is for binary labels or regression.

@@ -92,6 +92,8 @@ def ignored_class(scorer: Any) -> int | None:
 def reads_probabilities(scorer: Any) -> bool:
     if not is_built_in(scorer):
         return False
+    if isinstance(scorer, Perplexity):
+        return scorer.from_logits is False
     function, settings = _function(scorer)
     if isinstance(function, keras.Metric):
         settings = {**function.get_config(), "from_logits": getattr(function, "_from_logits", 0)}

@@ -46,3 +46,13 @@ class TokenCrossEntropy(keras.losses.Loss):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "label_smoothing": self.label_smoothing}
+
+
+def as_logits(outputs: Tensor, from_logits: bool | None) -> Tensor:
+    """A model's outputs as float32 logits. `from_logits` is as in `Generator`."""
+    tolerance = 1e-2 if "float16" in backend.dtype_of(outputs) else 1e-4
+    x = ops.cast(outputs, "float32")
+    if from_logits is not None:
+        return x if from_logits else ops.log(x)
+    sum_to_one = ops.all(abs(ops.sum(x, axis=-1) - 1) < tolerance)
+    return ops.cond(sum_to_one & (ops.min(x) >= 0), lambda: ops.log(x), lambda: x)

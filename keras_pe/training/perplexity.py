@@ -8,17 +8,19 @@ from keras_pe.backend import Tensor
 from keras_pe.keras_compat.masks import get_mask
 from keras_pe.layers.base import register
 from keras_pe.layers.masks import both
-from keras_pe.training.loss import IGNORED_LABEL, TokenCrossEntropy
+from keras_pe.training.loss import IGNORED_LABEL, TokenCrossEntropy, as_logits
 
 
 @register
 class Perplexity(keras.metrics.Mean):
-    """The exponential of the mean cross-entropy of all tokens seen, from logits.
+    """The exponential of the mean cross-entropy of all tokens seen.
 
     It skips the steps that the logits' mask hides, and labels of -100. In a reference model it
     counts exactly the steps that the loss counts.
 
     Args:
+        from_logits: Whether the outputs are logits. By default, outputs that are not negative and
+            sum to one are taken for probabilities.
         mask_token_id: Labels with this id are skipped too.
 
     Example:
@@ -28,14 +30,21 @@ class Perplexity(keras.metrics.Mean):
     """
 
     def __init__(
-        self, mask_token_id: int | None = None, name: str = "perplexity", dtype: Any = None
+        self,
+        from_logits: bool | None = None,
+        mask_token_id: int | None = None,
+        dtype: Any = None,
+        name: str = "perplexity",
     ) -> None:
         super().__init__(name=name, dtype=dtype)
+        self.from_logits = (
+            None if from_logits is None else arguments.flag("from_logits", from_logits)
+        )
         self.mask_token_id = arguments.optional_integer("mask_token_id", mask_token_id, 0)
         self._direction = "down"  # For callbacks that monitor it.
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
-        real, logits = get_mask(y_pred), ops.cast(y_pred, self.dtype)
+        real, logits = get_mask(y_pred), as_logits(ops.convert_to_tensor(y_pred), self.from_logits)
         labels = ops.convert_to_tensor(y_true)
         labels = ops.squeeze(labels, -1) if len(labels.shape) == len(logits.shape) else labels
         counted = both(ops.not_equal(labels, IGNORED_LABEL), real)
@@ -53,4 +62,5 @@ class Perplexity(keras.metrics.Mean):
         return ops.exp(super().result())
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "mask_token_id": self.mask_token_id}
+        own = {"from_logits": self.from_logits, "mask_token_id": self.mask_token_id}
+        return {**super().get_config(), **own}

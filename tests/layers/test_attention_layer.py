@@ -182,3 +182,19 @@ def test_a_masked_lm_head_reads_the_named_tokens_only():
     close(head(QUERY, places), np.take_along_axis(array(head(QUERY)), places[..., None], 1))
     with pytest.raises(ValueError, match="from 0 to 4"):
         head(QUERY, places + 1)
+
+
+def test_a_causal_window_across_two_sequences_compares_positions():
+    layer = layers.MultiHeadAttention(2, 4, position="xpos", sliding_window=2)
+    whole = built(layer, QUERY.shape, QUERY.shape)(QUERY, QUERY, use_causal_mask=True)
+    places = {"positions": np.array([3]), "key_positions": np.arange(5), "use_causal_mask": True}
+    close(layer(QUERY[:, 3:4], QUERY, **places), whole[:, 3:4])
+
+
+def test_an_explicit_mask_reaches_the_next_layer():
+    pool, attention = keras.layers.GlobalAveragePooling1D(), layers.MultiHeadAttention(2, 3)
+    for x in (
+        layers.FNetEncoder(4)(VALUE, padding_mask=REAL),
+        attention(VALUE, VALUE, query_mask=REAL),
+    ):
+        close(pool(x)[0], array(x)[0, :2].mean(0))

@@ -8,7 +8,7 @@ import keras_pe as pe
 from keras_pe import layers
 from keras_pe.layers.attention import kernel
 from tests import reference
-from tests.helpers import BACKEND, SIZE, array, close, gradients, normal, randomize, run
+from tests.helpers import BACKEND, SIZE, array, built, close, gradients, normal, randomize, run
 from tests.reference import value
 
 LENGTH = 7
@@ -135,8 +135,30 @@ def test_xpos_is_right_up_to_its_limit(dtype, limit):
     scheme = layers.XPosEmbedding(dtype=dtype)
     layer = layers.MultiHeadAttention(2, 4, position=scheme, dtype=dtype)
     first = array(layer(X, X, use_causal_mask=True))
-    assert scheme.max_length == limit
+    assert scheme.position_limit == limit
     last = np.arange(limit - LENGTH, limit)
     close(layer(X, X, use_causal_mask=True, positions=last), first, 1e-4 if "32" in dtype else 2e-2)
     with pytest.raises(ValueError, match="overflow"):
         layer(X, X, use_causal_mask=True, positions=last + 1)
+
+
+def test_xpos_takes_its_range_from_the_queries():
+    half, full = (
+        layers.MultiHeadAttention(2, 4, position=layers.XPosEmbedding(), dtype=dtype)
+        for dtype in ("mixed_float16", "float32")
+    )
+    outputs = [built(layer, X.shape, X.shape)(X, X, use_causal_mask=True) for layer in (half, full)]
+    close(*outputs, 3e-2)
+
+
+def test_a_scheme_may_use_plain_names_for_its_own_settings():
+    class Clipped(layers.PositionScheme):
+        def __init__(self):
+            super().__init__()
+            self.max_length, self.time_unit = 2, 3.0
+
+        def score_bias(self, query_positions, key_positions, num_heads):
+            return keras.ops.zeros((1, 1, 1, 1))
+
+    models = [randomize(pe.models.CausalLM(**SIZE, position=p)) for p in (Clipped(), None)]
+    close(*(model.predict_on_batch(np.array([[1, 5, 6, 7]])) for model in models))

@@ -38,6 +38,16 @@ def test_timestamps_are_as_exact_as_small_numbers(clock):
         close(run(lambda x, p, f=timed: f(x, positions=p), X, parts), expected, 1e-4)
 
 
+@pytest.mark.parametrize("kind", TIMED[1:])
+def test_a_unit_far_below_one_timestamp(kind):
+    steps = np.array([[0, 1, 3, 4, 9]])
+    timed, plain = (
+        built(layers.TransformerEncoder(16, 2, position=kind(time_unit=unit)), X.shape)
+        for unit in (2**-27, None)
+    )
+    close(timed(X, positions=1000 + (steps - 2) * 2.0**-27), plain(X, positions=steps), 1e-4)
+
+
 def test_timestamps_in_a_cache():
     times, unit = CLOCKS["int64 milliseconds"]
     block = layers.TransformerDecoder(16, 2, position=layers.RotaryEmbedding(time_unit=unit))
@@ -188,7 +198,9 @@ def test_a_scaling_follows_the_length_of_each_sequence(rope_type):
     block = built(layers.TransformerDecoder(8, 1, position=by_length(rope_type)), x.shape)
     packed = run(lambda x, s: block(x, segment_ids=s), x, np.repeat([[1, 2]], [3, 6], axis=1))
     close(packed, np.concatenate([array(block(x[:, :3])), array(block(x[:, 3:]))], axis=1))
-    close(block(x, decoder_padding_mask=np.arange(9)[None] < 3)[:, :3], packed[:, :3])
+    for positions in (None, np.arange(9)):
+        padded = block(x, decoder_padding_mask=np.arange(9)[None] < 3, positions=positions)
+        close(padded[:, :3], packed[:, :3])
 
 
 @pytest.mark.parametrize("rope_type", SCALINGS)

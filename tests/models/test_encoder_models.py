@@ -106,13 +106,61 @@ def test_masking_keeps_berts_shares_and_spares_special_tokens():
     assert (pe.training.mask_tokens(ids, 3, 1000, seed=0)[0] == inputs).all()
 
 
-def test_perplexity_in_a_model_of_ones_own():
-    layers = [keras.Input((None,), dtype="int32"), keras.layers.Embedding(12, 12, mask_zero=True)]
-    model, labels = randomize(keras.Sequential(layers)), np.array([[1, 2, 11, 4], [5, 6, 7, 8]])
-    model.compile(loss=pe.training.TokenCrossEntropy(), metrics=[pe.training.Perplexity(11)])
-    steps = np.take_along_axis(reference.log_softmax(array(model(IDS))), labels[..., None], -1)
+@pytest.mark.parametrize("activation", [None, "softmax"])
+def test_perplexity_in_a_model_with_a_tied_head(activation):
+    ids, table = (
+        keras.Input((None,), dtype="int32"),
+        pe.layers.ReversibleEmbedding(12, 8, mask_zero=True),
+    )
+    logits = table(table(ids), reverse=True)
+    model = randomize(keras.Model(ids, keras.layers.Activation(activation)(logits)))
+    model.compile(
+        loss=pe.training.TokenCrossEntropy(), metrics=[pe.training.Perplexity(mask_token_id=11)]
+    )
+    labels, vectors = np.array([[1, 2, 11, 4], [5, 6, 7, 8]]), value(table.embeddings)
+    steps = np.take_along_axis(
+        reference.log_softmax(vectors[IDS] @ vectors.T), labels[..., None], -1
+    )
     expected = np.exp(-steps[(IDS != 0) & (labels != 11)].mean())
     close(model.evaluate(IDS, labels, batch_size=1, verbose=0)[1], expected, 1e-4)
+
+
+def test_the_mask_of_an_embedding_serves_where_there_is_no_pad_id():
+    table = keras.layers.Embedding(12, 8, mask_zero=True)
+    model = randomize(pe.models.SequenceClassifier(**SIZE, pad_token_id=None, embedding=table))
+    close(model(IDS)[1], model(IDS[1:, 2:])[0])
+
+
+def test_a_causal_backbone_reads_a_series(tmp_path):
+    front = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(8)])
+    stack = pe.layers.TransformerStack(1, 16, 2, causal=True, position="alibi")
+    model = randomize(
+        pe.models.TransformerBackbone(**SIZE, causal=True, embedding=front, encoder=stack)
+    )
+    model.save(tmp_path / "model.keras")
+    x = normal(1, 4, 3)
+    expected = reference.block(stack.blocks[0], reference.dense(front.layers[0], x[0]))
+    close(keras.saving.load_model(tmp_path / "model.keras")(x)[0], expected)
+
+
+@pytest.mark.parametrize("x, message", [([[4, 12]], "token id"), ([[4] * 5], "holds 4 tokens")])
+def test_a_bad_batch_for_an_embedding_model_is_refused(x, message):
+    front = keras.Sequential([keras.Input((None,), dtype="int32"), keras.layers.Embedding(12, 8)])
+    model = pe.models.SequenceClassifier(**SIZE, embedding=front, position="learned", max_length=4)
+    model.compile()
+    with pytest.raises(ValueError, match=message):
+        model.train_on_batch(np.array(x), np.array([0]))
+
+
+def test_parts_that_would_be_misread_are_refused():
+    pretrained = pe.models.MaskedLM(**SIZE, pad_token_id=1)
+    for parts, message in (
+        ({"embedding": pretrained.embedding}, "pad_token_id=0"),
+        ({"encoder": pretrained.encoder, "position": "rotary"}, "its own scheme"),
+        ({"embedding": pe.layers.TokenAndPositionEmbedding(12, 4, 8)}, "free of positions"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            pe.models.SequenceClassifier(**SIZE, **parts)
 
 
 def test_lora_on_the_feed_forward_layers(tmp_path):

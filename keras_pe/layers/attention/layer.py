@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor, swap_heads
-from keras_pe.keras_compat.masks import get_mask
+from keras_pe.keras_compat.masks import get_mask, set_mask
 from keras_pe.layers import probe
 from keras_pe.layers.attention.kernel import attend
 from keras_pe.layers.attention.mask import AttentionMask
@@ -70,7 +70,8 @@ class MultiHeadAttention(CompositeLayer):
         training: Whether dropout is on.
         use_causal_mask: Whether query `i` sees only the keys up to `i`.
         positions: As in `TransformerEncoder`. They serve both queries and keys.
-        key_positions: For keys that are another sequence than the queries.
+        key_positions: For keys that are another sequence than the queries. A causal mask and a
+            window then compare positions.
         segment_ids: `(batch, length)`. Each run of equal ids is a sequence of its own.
         attention_bias: `(batch, heads, queries, keys)`, added to the scores. Any axis may be 1.
 
@@ -93,6 +94,12 @@ class MultiHeadAttention(CompositeLayer):
         self.num_heads, self.num_key_value_heads = options.num_heads, options.num_key_value_heads
         self.key_dim, self.value_dim = options.key_dim, options.value_dim
         self.dropout, self.use_bias = options.dropout, options.use_bias
+        self.attention_axes, self.seed = (1,), options.seed
+        acts_on_values = self.position is not None and self.position.has_hook("value_bias")
+        if acts_on_values and self.value_dim != self.key_dim:
+            arguments.refuse(
+                "value_dim", self.value_dim, "`key_dim` for a scheme that acts on values"
+            )
         self.seed_generator = keras.random.SeedGenerator(options.seed) if self.dropout else None
 
     __init__.__signature__ = AttentionOptions.signature()  # type: ignore[attr-defined]
@@ -177,6 +184,8 @@ class MultiHeadAttention(CompositeLayer):
             "bias": attention_bias,
         }
         outputs = self._run(query, value, key, given, return_attention_scores, training)
+        if query_mask is not None:
+            set_mask(outputs[0], ops.cast(query_mask, "bool"))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _run(

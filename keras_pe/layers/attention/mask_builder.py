@@ -76,6 +76,8 @@ class MaskBuilder:
         else:
             positions = resolve_positions(None, positions=positions)
             positions = self._per_key("positions", positions, scheme.acts_on_pairs)
+            if scheme.reads_length and keys.mask is not None and len(positions.shape) == 2:
+                positions = backend.zero_unless(keys.mask, positions)
             keys.positions = scheme.coordinates(positions, keys.segments)
         queries = keys if cache is None else keys.select(cache.new_slots(self.queries))
         return replace(base, queries=queries, keys=keys, causal=causal, window=window)
@@ -137,8 +139,10 @@ class MaskBuilder:
             if segment_ids is not None:
                 raise ValueError("`segment_ids` cannot be combined with `key_positions`.")
             check_causal(scheme, causal)
-            queries = _indexed(self.queries, scheme, positions)
-            keys = replace(_indexed(self.source, scheme, key_positions), mask=base.keys.mask)
+            is_ordered = causal or window is not None
+            queries = _own_sequence(self.queries, scheme, positions, is_ordered)
+            keys = _own_sequence(self.source, scheme, key_positions, is_ordered)
+            keys.mask = base.keys.mask
             base = replace(base, queries=queries, keys=keys, causal=causal, window=window)
         return self.with_bias(base, bias, options.num_heads)
 
@@ -168,12 +172,20 @@ class MaskBuilder:
         return self.cache.per_slot(values)
 
 
-def _indexed(x: Tensor, scheme: PositionScheme | None, positions: Tensor | None) -> Tokens:
-    """The tokens of one of two sequences. Causal mask and window compare their indices."""
-    indices = ops.expand_dims(backend.arange(ops.shape(x)[1]), 0)
-    if scheme is not None:
-        positions = ops.convert_to_tensor(scheme.positions_along(x, 1, 0, positions))
-    return Tokens(slots=indices, order=indices, positions=positions)
+def _own_sequence(
+    x: Tensor, scheme: PositionScheme | None, positions: Tensor | None, is_ordered: bool
+) -> Tokens:
+    """The tokens of one of two sequences. Causal mask and window compare their positions."""
+    if scheme is None:
+        indices = ops.expand_dims(backend.arange(ops.shape(x)[1]), 0)
+        return Tokens(slots=indices, order=indices)
+    positions = ops.convert_to_tensor(scheme.positions_along(x, 1, 0, positions))
+    if scheme.reads_length or (is_ordered and len(positions.shape) == 3):
+        raise ValueError(
+            "`key_positions` cannot serve a scaling that follows the length. Beside a causal mask "
+            "or a window, they must be one plain number for each token."
+        )
+    return Tokens(slots=positions, order=positions, positions=positions)
 
 
 def check_causal(scheme: PositionScheme | None, causal: bool) -> None:

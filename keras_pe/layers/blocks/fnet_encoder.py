@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_pe import arguments, backend
 from keras_pe.backend import Shape, Tensor
+from keras_pe.keras_compat.masks import set_mask
 from keras_pe.layers.base import register
 from keras_pe.layers.blocks.dropout import Dropout
 from keras_pe.layers.blocks.norms import LayerNormalization
@@ -39,7 +40,8 @@ class FNetEncoder(CompositeLayer):
     Call arguments:
         inputs: `(batch, length, width)`.
         training: Whether dropout is on.
-        padding_mask: `(batch, length)`. Replaces the mask that `inputs` carries.
+        padding_mask: `(batch, length)`. Replaces the mask that `inputs` carries, and is carried
+            by the output.
         segment_ids: `(batch, length)`. Each run of equal ids is a sequence of its own.
 
     Example:
@@ -112,9 +114,8 @@ class FNetEncoder(CompositeLayer):
         x = self._mixing_layer_norm.call(x + _fourier(x, real, segment_ids))
         x = ops.cast(x, self.compute_dtype)
         y = project(self._output_dense, project(self._intermediate_dense, x))
-        return checks.apply(
-            self._output_layer_norm.call(x + self._output_dropout.call(y, training))
-        )
+        x = self._output_layer_norm.call(x + self._output_dropout.call(y, training))
+        return set_mask(checks.apply(x), None if real is None else ops.convert_to_tensor(real))
 
     def lora_targets(self) -> dict[str, list[keras.Layer]]:
         return {"feedforward": [self._intermediate_dense, self._output_dense]} if self.built else {}

@@ -106,7 +106,7 @@ class TransformerStack(Decodes, CompositeLayer):
     @property
     def max_length(self) -> int | None:
         """The most tokens that the position scheme takes, if it has a limit."""
-        return None if self.position is None else self.position.max_length
+        return None if self.position is None else self.position.position_limit
 
     def build(self, inputs_shape: Shape, encoder_sequence_shape: Shape | None = None) -> None:
         check_sequence("inputs", inputs_shape)

@@ -68,6 +68,10 @@ class ReversibleEmbedding(
         vectors = ops.cast(vectors, self.compute_dtype)
         return set_mask(vectors, ops.not_equal(ids, 0)) if self.mask_zero else vectors
 
+    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """Logits keep the mask of their vectors, so that a loss skips the padding."""
+        return mask if mask is not None and len(mask.shape) < len(inputs.shape) else None
+
     def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
         super().quantize(mode, type_check=False, config=config)  # Or Keras skips a subclass.
 

@@ -27,9 +27,12 @@ class TokenEmbedding(Shareable, CompositeLayer):
         tied: bool = True,
         scale: float | None = None,
         num_token_types: int | None = None,
+        pad_token_id: int | None = -1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        #: That of the model which made the table, or -1 if it is not known.
+        self.pad_token_id = pad_token_id
         self.input_dim, self.output_dim = vocabulary_size, width
         self.scale, self.num_token_types = width**0.5 if scale is None else scale, num_token_types
         self.table = ReversibleEmbedding(
@@ -76,5 +79,6 @@ class TokenEmbedding(Shareable, CompositeLayer):
             "width": self.table.output_dim,
             "tied": self.table.tie_weights,
             "scale": self.scale,
+            "pad_token_id": self.pad_token_id,
             "num_token_types": self.num_token_types,
         }

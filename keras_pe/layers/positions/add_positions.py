@@ -88,7 +88,7 @@ class AddPositions(CompositeLayer):
         if segment_ids is not None:
             arguments.shape("segment_ids", segment_ids.shape, batch=batch, length=length)
         static = isinstance(length, int) and isinstance(start_index, int)
-        if static and self.position.max_length is None and not self.position.weights:
+        if static and self.position.position_limit is None and not self.position.weights:
             # No count reaches the length, so the constant table of that length serves them all.
             table = self.position.call(ops.zeros((1, *x.shape[1:]), x.dtype), start_index)[0]
             return backend.take(table, resolve_positions(None, 0, None, mask, segment_ids), axis=0)

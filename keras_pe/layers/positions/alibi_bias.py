@@ -49,6 +49,7 @@ class AlibiBias(ScoreBias):
         self.alibi_bias_max = arguments.positive("alibi_bias_max", alibi_bias_max)
         self.symmetric = arguments.flag("symmetric", symmetric)
         self.time_unit = arguments.optional_positive("time_unit", time_unit)
+        self.takes_timestamps = time_unit is not None
 
     def slopes(self, num_heads: int) -> np.ndarray:
         """A geometric series for a power of two of heads; further heads take its half steps."""

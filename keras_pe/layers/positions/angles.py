@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.layers.positions.timestamps import fraction_of
+from keras_pe.layers.positions.timestamps import BASE, FRACTION, zero_or_nan
 
 _DIGIT = 2048  # Three digits cover int32. A digit times a 12-bit fraction is exact in float32.
 _FEW = 256
@@ -27,8 +27,10 @@ def sin_cos(
     """
     dtype = backend.at_least_float32(dtype)
     if time_unit is not None:
-        digits = [d for part in (2, 1, 0) for d in _digits(positions[..., part], 2)]
-        angles = _reduced_angles(digits, fraction_of(positions), frequencies / time_unit)
+        digits = _digits(positions[..., 3], 3, 1 / FRACTION)
+        for part in range(3):
+            digits += _digits(positions[..., part], 2, float(BASE) ** (2 - part))
+        angles = _reduced_angles(digits, zero_or_nan(positions), frequencies / time_unit)
         return ops.cast(ops.sin(angles), dtype), ops.cast(ops.cos(angles), dtype)
     if isinstance(positions, np.ndarray):
         tables = _tables(positions.astype("float64").tobytes(), frequencies.tobytes(), dtype)
@@ -57,30 +59,30 @@ def _tables(positions: bytes, frequencies: bytes, dtype: str) -> tuple[np.ndarra
     return np.sin(angles).astype(dtype), np.cos(angles).astype(dtype)
 
 
-def _digits(whole: Tensor, count: int) -> list[Tensor]:
-    """The lowest first. The last one keeps the sign, and all that is left."""
+def _digits(whole: Tensor, count: int, worth: float = 1.0) -> list[tuple[Tensor, float]]:
+    """Each digit and what one of it is worth. The last keeps the sign, and all that is left."""
     if count == 1:
-        return [whole]
+        return [(whole, worth)]
     higher = ops.floor_divide(whole, _DIGIT)
-    return [whole - higher * _DIGIT, *_digits(higher, count - 1)]
+    return [(whole - higher * _DIGIT, worth), *_digits(higher, count - 1, worth * _DIGIT)]
 
 
 def _reduced_angles(
-    digits: list[Tensor], fraction: Tensor | None, frequencies: np.ndarray
+    digits: list[tuple[Tensor, float]], fraction: Tensor | None, frequencies: np.ndarray
 ) -> Tensor:
     """The angles with whole turns taken out before float32 can round them.
 
-    The turns per unit of each digit are reduced on the host
-    and split into a coarse part, whose product with the digit is exact and so can be reduced
-    again, and a remainder too small for its rounding to matter.
+    The turns per unit of each digit are reduced on the host, and split in two. The coarse part
+    has an exact product with the digit, which can so be reduced again. The remainder is too small
+    for its rounding to matter.
     """
     turns_per_position = frequencies / (2 * np.pi)
     turns: Tensor = 0.0
     if fraction is not None:
         turns = _column(fraction, "float32") * _constant(turns_per_position)
-    for place, whole in enumerate(digits):
+    for whole, worth in digits:
         digit = _column(whole, "float32")
-        unit = (turns_per_position * _DIGIT**place) % 1.0
+        unit = (turns_per_position * worth) % 1.0
         coarse = np.round(unit * 4096) / 4096
         product = digit * _constant(coarse)
         turns = turns + (product - ops.floor(product)) + digit * _constant(unit - coarse)

@@ -60,6 +60,19 @@ class GridRotaryEmbedding(GridScheme):
     def transform(self, queries: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._rotate(queries, positions), self._rotate(keys, positions)
 
+    def call(
+        self, inputs: Tensor, start_index: int | Tensor = 0, positions: Tensor | None = None
+    ) -> Tensor:
+        shape = tuple(inputs.shape)
+        is_open = self.resize and positions is None and len(shape) == self.num_axes + 2 == 4
+        could_be_cells = is_open and backend.is_static(shape[1]) and shape[1] == self.fixed_length
+        if could_be_cells and shape[1:3] != tuple(self.grid_shape):
+            raise ValueError(
+                f"With `resize`, the shape {shape} could be a grid, or cells and heads. Give a "
+                "grid an axis of heads, or pass `positions` for cells."
+            )
+        return super().call(inputs, start_index, positions)
+
     def _call_flat(self, inputs: Tensor, start_index: Tensor, positions: Tensor | None) -> Tensor:
         x = ops.cast(inputs, self.compute_dtype)
         return self._rotate(x, self.positions_along(x, 1, start_index, positions))

@@ -61,7 +61,7 @@ class PositionEmbedding(PositionScheme):
         )
 
     @property
-    def max_length(self) -> int:
+    def position_limit(self) -> int:
         return self.sequence_length
 
     @property

@@ -109,6 +109,7 @@ class RotaryEmbedding(PositionScheme):
         self.sections = None if sections is None else arguments.sizes("sections", sections)
         self.num_axes = len(self.sections or (1,))
         self.time_unit = arguments.optional_positive("time_unit", time_unit)
+        self.takes_timestamps = time_unit is not None
         scaling = RotaryScaling(
             rope_type=rope_type,
             scaling_factor=scaling_factor,
@@ -130,7 +131,7 @@ class RotaryEmbedding(PositionScheme):
                 "`sections`, `time_unit` and a `rope_type` that follows the length cannot be "
                 "combined."
             )
-        self._scaling = scaling
+        self._scaling, self.reads_length = scaling, scaling.follows_length
 
     @property
     def scaling(self) -> RotaryScaling:
@@ -175,10 +176,6 @@ class RotaryEmbedding(PositionScheme):
             return positions
         lengths = highest_positions(positions, segments) + 1
         return ops.stack([ops.broadcast_to(positions, ops.shape(lengths)), lengths], axis=-1)
-
-    @property
-    def coordinates_key(self) -> Any:
-        return super().coordinates_key, self._scaling.follows_length
 
     def transform(self, queries: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         sin, cos = (spread(table, 1, 4) for table in self._tables(positions, queries))

@@ -44,8 +44,10 @@ class PositionScheme(Shareable, BaseLayer):
     fixed_length: int | None = None
     #: How many numbers a position has, such as 2 for a point in a plane.
     num_axes = 1
-    #: Set by schemes that take timestamps: the difference between two that counts as one position.
-    time_unit: float | None = None
+    #: Whether `positions` are timestamps, which the hooks receive as `split_timestamps` gives them.
+    takes_timestamps = False
+    #: Whether `coordinates` looks at the whole sequence, and so must not see its padding.
+    reads_length = False
     needs_causal_mask = False
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
@@ -83,7 +85,7 @@ class PositionScheme(Shareable, BaseLayer):
 
     def coordinates(self, positions: Tensor, segments: Tensor | None = None) -> Tensor:
         """`positions` as the hooks take them. One number for a token stands for all its axes."""
-        if self.time_unit is not None:
+        if self.takes_timestamps:
             return as_split(positions)
         if len(positions.shape) == 3:
             sizes = {"batch": None, "length": None, "axes": self.num_axes}
@@ -96,10 +98,10 @@ class PositionScheme(Shareable, BaseLayer):
     @property
     def coordinates_key(self) -> Any:
         """Equal for schemes whose `coordinates` are the same, so that blocks can share them."""
-        return type(self), self.num_axes, self.time_unit
+        return type(self), self.num_axes, self.takes_timestamps, self.reads_length
 
     @property
-    def max_length(self) -> int | None:
+    def position_limit(self) -> int | None:
         """How many tokens the scheme can count, if it has a limit."""
         return self.fixed_length
 

@@ -50,6 +50,7 @@ class SinePositionEncoding(PositionScheme):
         self.max_wavelength = arguments.positive("max_wavelength", max_wavelength)
         self.layout = arguments.choice("layout", layout, LAYOUTS)
         self.time_unit = arguments.optional_positive("time_unit", time_unit)
+        self.takes_timestamps = time_unit is not None
 
     def build(self, input_shape: Shape) -> None:
         sequence_axis("seq_axis", self.seq_axis, input_shape)

@@ -94,14 +94,17 @@ def as_split(positions: Tensor) -> Tensor:
     return ops.cast(ops.nan_to_num(ops.stack(parts, axis=-1)), "int32")
 
 
-def fraction_of(timestamps: Tensor) -> Tensor:
-    part = ops.cast(timestamps[..., 3], "float32")
-    return ops.where(part < 0, np.float32("nan"), part / FRACTION)
+def zero_or_nan(timestamps: Tensor) -> Tensor:
+    """NaN for the timestamps that `as_split` marked as spoiled."""
+    return ops.where(timestamps[..., 3] < 0, np.float32("nan"), np.float32(0))
 
 
 def differences(later: Tensor, earlier: Tensor) -> Tensor:
     """`later - earlier` in float32, for split timestamps whose shapes broadcast."""
-    total: Tensor = 0.0
+    # Summed from the highest digit down, large digits cancel before anything is rounded.
+    total = zero_or_nan(later) + zero_or_nan(earlier)
     for digit in range(3):
         total = total * BASE + ops.cast(later[..., digit] - earlier[..., digit], "float32")
-    return total + (fraction_of(later) - fraction_of(earlier))
+    fraction = later[..., 3] - earlier[..., 3]
+    coarse = ops.cast(ops.cast(fraction, "float32"), "int32")
+    return sum((ops.cast(x, "float32") / FRACTION for x in (coarse, fraction - coarse)), total)

@@ -23,7 +23,7 @@ class XPosEmbedding(PositionScheme):
 
     Pair `i` of `d / 2` is scaled by `((2i / d + gamma) / (1 + gamma)) ** (distance / scale_base)`.
     That would grow for later keys, so the attention must be causal. The decay is split
-    between queries and keys, whose range limits positions to `max_length`: 33,994 by default, or
+    between queries and keys, whose range limits positions to 33,994 by default, or
     4,532 in float16.
 
     Args:
@@ -56,8 +56,11 @@ class XPosEmbedding(PositionScheme):
         self.pairing = arguments.choice("pairing", pairing, PAIRINGS)
 
     @property
-    def max_length(self) -> int:
-        bits = _MOST_BITS.get(self.compute_dtype, _USUAL_BITS)
+    def position_limit(self) -> int:
+        return self._limit(self.compute_dtype)
+
+    def _limit(self, dtype: str) -> int:
+        bits = _MOST_BITS.get(dtype, _USUAL_BITS)
         return int(2 * bits * self.scale_base / math.log2(1 + 1 / self.gamma))
 
     def build(self, queries_shape: Shape) -> None:
@@ -65,7 +68,11 @@ class XPosEmbedding(PositionScheme):
             raise ValueError(f"xPos needs an even head size. Received: {queries_shape[-1]}")
 
     def transform(self, queries: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        width, limit, checks = int(queries.shape[-1]), self.max_length, ValueChecks()
+        width, limit, checks = (
+            int(queries.shape[-1]),
+            self._limit(backend.dtype_of(queries)),
+            ValueChecks(),
+        )
         checks.require(
             (positions >= 0) & (positions < limit),
             lambda: f"xPos takes positions from 0 to {limit - 1} here, or it would overflow.",
