@@ -15,7 +15,8 @@ import keras_pe as pe
 
 CONTEXT, BATCH = 64, 12
 LENGTHS = (64, 128, 256, 512, 1024)
-SCHEMES = ("rotary", "alibi", "relative", "sine", "learned", "none")
+SCHEMES = ("rotary", "alibi", "relative", "shaw", "xpos", "fire", "cope", "sine", "learned", "none")
+MARKERS = "osD^vPX*<>hp"
 
 
 def characters(path: str) -> tuple[np.ndarray, np.ndarray, int]:
@@ -80,6 +81,9 @@ def by_length(model: keras.Model, scheme: str, ids: np.ndarray) -> dict[str, lis
             }
             pe.layers.set_rotary_scaling(model, rope_type="yarn", **scaling)
             rows["rotary, YaRN"].append(loss(model, ids, length))
+        # This scaling follows the length by itself, so one setting serves all columns.
+        pe.layers.set_rotary_scaling(model, rope_type="dynamic_ntk", scaling_factor=2)
+        rows["rotary, dynamic NTK"] = [loss(model, ids, length) for length in LENGTHS]
     return rows
 
 
@@ -88,8 +92,9 @@ def plot(rows: dict[str, list[float]], path: str) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (name, losses), marker in zip(rows.items(), "osD^vPX", strict=False):
-        axes.plot(LENGTHS, losses, marker=marker, label=name)
+    for index, (name, losses) in enumerate(rows.items()):
+        # The ten colours come round again, so later lines are dashed.
+        axes.plot(LENGTHS, losses, "-" if index < 10 else "--", marker=MARKERS[index], label=name)
     axes.set_xscale("log", base=2)
     axes.set_xticks(LENGTHS, map(str, LENGTHS))
     axes.set(xlabel=f"Context in characters (trained at {CONTEXT})", ylabel="Validation loss")
