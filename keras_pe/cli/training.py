@@ -19,7 +19,7 @@ _RECIPE: dict[str, tuple[Any, str]] = {
     "dropout": (float, "dropout rate"),
     "position": (
         lambda name: None if name == "none" else name,
-        "sine, learned, rotary, alibi, relative or none",
+        "sine, learned, rotary, alibi, relative, shaw or none",
     ),
     "learning-rate": (float, "peak learning rate"),
     "weight-decay": (float, "decoupled weight decay"),
