@@ -5,6 +5,8 @@ alternation. An override is not tried on more work once it has gained 5%.
 """
 
 import importlib
+import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,12 +23,19 @@ WORK = [
     ("block", {"mode": "infer", "kind": "encoder", "length": 32}),
     ("lm", {"task": "fit", "size": "large"}),
     ("decode", {"batch": 32}),
+    ("block", {"mode": "train", "kind": "decoder", "length": 512}),
 ]
 #: These answer a question about the backend, or have no portable form that trains or compiles.
 NOT_FOR_SPEED = """is_traced to_numpy local_parts is_ragged on_cpu is_inferring_shapes checkpoint
     compile_function map_rows update_slots while_loop needs_gradient size_as_tensor take_per_row
-    fused_attention""".split()  # noqa: SIM905
-ENOUGH, ROUNDS = 1.05, 5
+    fused_attention gains_from_threads""".split()  # noqa: SIM905
+#: These are there for an export, for a GPU, or for right gradients.
+NEEDED = {
+    "jax": ["arange", "linear", "has_fused_attention"],
+    "tensorflow": ["swap_heads", "activate", "softmax"],
+    "torch": ["take", "layer_norm", "random_words"],
+}
+ENOUGH, ROUNDS = 1.05, 3
 
 
 @contextmanager
@@ -60,18 +69,24 @@ def seconds(run: Callable[[], Any]) -> float:
 
 
 def gain(override: Any, portable: Any, run: Callable[[], Any], work: Any) -> float | None:
-    """The best time without the override over the best with it. None if the work never calls it."""
+    """The time without the override over the time with it. None if the work never calls it."""
     calls = []
     with replaced(override, lambda *a, **k: calls.append(1) or portable(*a, **k)):
-        without = started(*work)
+        # An eager job looks the function up on each call. A compiled one must be made anew.
+        without = run if os.environ["KERAS_BACKEND"] == "torch" else started(*work)
+        without()
     if not calls:
         return None
-    times = []
-    for _ in range(ROUNDS):
+
+    def slow() -> float:
         with replaced(override, portable):
-            slow = seconds(without)
-        times.append((slow, seconds(run)))
-    return min(slow for slow, _ in times) / min(fast for _, fast in times)
+            return seconds(without)
+
+    ratios = []
+    for _ in range(ROUNDS):
+        first, fast, last = slow(), seconds(run) + seconds(run), slow()
+        ratios.append((first + last) / fast)
+    return statistics.median(ratios)
 
 
 def main(backend: str, *chosen: str) -> None:
@@ -79,7 +94,8 @@ def main(backend: str, *chosen: str) -> None:
     from keras_pe.backend.overrides import PORTABLE
 
     own = vars(importlib.import_module(f"keras_pe.backend.{backend}"))
-    waiting = list(chosen) or [n for n in PORTABLE if n in own and n not in NOT_FOR_SPEED]
+    left_out = NOT_FOR_SPEED + NEEDED[backend]
+    waiting = list(chosen) or [n for n in PORTABLE if n in own and n not in left_out]
     for work in WORK:
         run = started(*work) if waiting else None
         for name in list(waiting):

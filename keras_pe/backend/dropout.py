@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_pe.backend.operations import reshape
 from keras_pe.backend.overrides import overridable
-from keras_pe.backend.tensors import Shape, Tensor
+from keras_pe.backend.tensors import Shape, Tensor, dtype_of
 
 
 @overridable
@@ -29,5 +29,5 @@ def dropout_factors(rows: Tensor, columns: Tensor, rate: float, dtype: Any) -> T
     The high bits of a product of two odd words, which wraps around, are as good as a new draw.
     """
     lowest = 0 if "uint" in str(rows.dtype) else -(2**31)
-    threshold = np.array(lowest + int(rate * 2**32), keras.backend.standardize_dtype(rows.dtype))
+    threshold = ops.convert_to_tensor(np.array(lowest + int(rate * 2**32), dtype_of(rows)))
     return ops.cast(rows * columns >= threshold, dtype) * (1 / (1 - rate))

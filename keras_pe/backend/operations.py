@@ -10,11 +10,6 @@ from keras_pe.backend.overrides import overridable
 from keras_pe.backend.tensors import Shape, Tensor, at_least_float32, dtype_of, is_static
 
 
-@overridable
-def shape(x: Tensor) -> Shape:
-    return ops.shape(x)
-
-
 def size(x: Tensor, axis: int) -> int | Tensor:
     """The size of an axis: a Python integer where it is static, else an int32 scalar."""
     dimension = ops.shape(x)[axis]
@@ -82,7 +77,6 @@ def swap_heads(x: Tensor) -> Tensor:
     return ops.transpose(x, (0, 2, 1, 3))
 
 
-@overridable
 def running_max(x: Tensor) -> Tensor:
     """The maximum so far along axis 1, by operations that every export format has."""
     length = ops.shape(x)[1]
@@ -104,7 +98,7 @@ def with_slice(x: Tensor, start: int | Tensor, update: Tensor, axis: int) -> Ten
 def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ kernel + bias` over the last axis of `x`, as one flat matrix product."""
     y = reshape(x, (-1, kernel.shape[0])) @ kernel
-    return reshape(y if bias is None else y + bias, (*shape(x)[:-1], kernel.shape[1]))
+    return reshape(y if bias is None else y + bias, (*ops.shape(x)[:-1], kernel.shape[1]))
 
 
 @overridable
@@ -159,13 +153,6 @@ def fused_attention(
     return swap_heads(ops.dot_product_attention(*tensors, mask=visible, is_causal=causal))
 
 
-@overridable
-def logsumexp(x: Tensor) -> Tensor:
-    """Over the last axis."""
-    return ops.logsumexp(x, axis=-1)
-
-
-@overridable
 def max_or_nan(x: Tensor) -> Tensor:
     """The maximum over the last axis, or NaN if there is one, which XLA's maximum may skip."""
     total = ops.sum(x, axis=-1)

@@ -18,7 +18,7 @@ from keras import ops
 from keras_pe.backend import torch_autograd as autograd
 from keras_pe.backend.distribution import process_index
 from keras_pe.backend.overrides import PORTABLE
-from keras_pe.backend.tensors import Shape, Tensor, is_static
+from keras_pe.backend.tensors import Shape, Tensor
 
 
 def is_traced(x: Tensor) -> bool:
@@ -102,10 +102,6 @@ def update_slots(cache: Tensor, start: int, update: Tensor) -> Tensor:
     return cache
 
 
-def shape(x: Tensor) -> Shape:
-    return x.shape
-
-
 def size_as_tensor(dimension: Any, like: Tensor) -> Tensor:
     # Keras would turn a symbolic size into a number, which fixes it in an export.
     if isinstance(dimension, torch.SymInt):
@@ -162,11 +158,6 @@ def swap_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2)
 
 
-def running_max(x: Tensor) -> Tensor:
-    exports = torch.jit.is_tracing() or not is_static(x.shape[1])  # ONNX has no `cummax`.
-    return PORTABLE["running_max"](x) if exports else x.cummax(1).values
-
-
 def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     flat = x.reshape(-1, kernel.shape[0])
     y = autograd.large_empty((flat.shape[0], kernel.shape[1]), flat, kernel, bias)
@@ -179,11 +170,6 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return x.relu_() if activation is keras.activations.relu else activation(x)
-
-
-def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    right = cast(right, left.dtype)
-    return left @ right.transpose(2, 3) if left.dim() == 4 else linear(left, right.T)
 
 
 def layer_norm(x: Tensor, layer: keras.layers.LayerNormalization) -> Tensor:
@@ -215,15 +201,6 @@ def fused_attention(
     return torch.nn.functional.scaled_dot_product_attention(
         queries, keys, values, attn_mask=visible, is_causal=causal, enable_gqa=grouped
     )
-
-
-def logsumexp(x: Tensor) -> Tensor:
-    parts = [torch.logsumexp(part, -1) for [part] in autograd.chunks(x.reshape(-1, x.shape[-1]))]
-    return torch.cat(parts).reshape(x.shape[:-1])
-
-
-def max_or_nan(x: Tensor) -> Tensor:
-    return x.amax(-1)
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:

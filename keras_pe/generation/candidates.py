@@ -47,7 +47,7 @@ def without(logits: Tensor, barred: int | None, ids: Tensor | None = None) -> Te
 
 def pick(values: Tensor, indices: Tensor) -> Tensor:
     """For each batch row, the entries of axis 1 at `indices`, which are int32."""
-    rows, count, *rest = backend.shape(values)
+    rows, count, *rest = ops.shape(values)
     flat = backend.reshape(values, (rows * count, *rest))
     return backend.take(flat, backend.arange(rows)[:, None] * count + indices, axis=0)
 

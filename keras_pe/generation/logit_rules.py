@@ -58,7 +58,7 @@ def next_tokens(
 
     # If no score is returned or compared, the logits need not be normalized.
     scored = options.return_scores or options.num_beams > 1
-    total = backend.logsumexp(logits) if scored else backend.max_or_nan(logits)
+    total = ops.logsumexp(logits, axis=-1) if scored else backend.max_or_nan(logits)
     if options.logits_processor is not None:  # It may bar every token, which ends the row.
         total = backend.where(backend.max_or_nan(logits) == IMPOSSIBLE, 0.0, total)
     broken = ~ops.all(backend.reshape(abs(total) < np.inf, (-1, options.num_beams)), axis=1)

@@ -121,7 +121,7 @@ class Loop:
         """Feeds the newest token of every beam, and chooses the next."""
         beams, first = self.options.num_beams, state.next_slot
         new_slots = backend.arange(beams) + first
-        slots = backend.arange(backend.shape(state.visible)[2])
+        slots = backend.arange(ops.shape(state.visible)[2])
         visible = state.visible | (slots == new_slots[:, None])
         used = None if backend.COMPILES else first + beams
         order = positions = backend.take(prefill.key_order, new_slots, axis=1)
@@ -174,7 +174,7 @@ class Loop:
 
 
 def _progress(request: Request, search: Search) -> Progress:
-    _, beams, steps = backend.shape(search.live.tokens)
+    _, beams, steps = ops.shape(search.live.tokens)
     prompt = ops.where(request.prompt_mask, request.prompt, -1)
     return Progress(
         ops.repeat(prompt, beams, axis=0),

@@ -106,7 +106,7 @@ def _is_end(ids: Tensor, options: SearchOptions) -> Tensor:
 
 
 def _appended(tokens: Tensor, new: Tensor, steps: Tensor) -> Tensor:
-    places = backend.arange(backend.shape(tokens)[2]) == steps[:, None, None]
+    places = backend.arange(ops.shape(tokens)[2]) == steps[:, None, None]
     return where(places, new[..., None], tokens)
 
 

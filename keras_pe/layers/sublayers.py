@@ -45,10 +45,10 @@ def project(layer: keras.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
         return ops.cast(layer(x), x.dtype)
     kernel, bias, outer, activation = flat
     if input_axes > 1:
-        x = backend.reshape(x, (*backend.shape(x)[:2], kernel.shape[0]))
+        x = backend.reshape(x, (*ops.shape(x)[:2], kernel.shape[0]))
     y = backend.linear(x, kernel, bias)
     y = y if activation is None else backend.activate(activation, y)
-    return y if len(outer) == 1 else backend.reshape(y, (*backend.shape(x)[:2], *outer))
+    return y if len(outer) == 1 else backend.reshape(y, (*ops.shape(x)[:2], *outer))
 
 
 @backend.once_per_call
