@@ -47,10 +47,11 @@ def arange(count: Any) -> Tensor:
     return jax.lax.iota("int32", count)  # ONNX export fails on `ops.arange`.
 
 
-def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: Any = None) -> Tensor:
     if is_static(*x.shape):
-        return PORTABLE["linear"](x, kernel, bias)
-    return x @ kernel if bias is None else x @ kernel + bias  # ONNX export cannot unflatten.
+        return PORTABLE["linear"](x, kernel, bias, activation)
+    y = x @ kernel if bias is None else x @ kernel + bias  # ONNX export cannot unflatten.
+    return y if activation is None else activation(y)
 
 
 def softmax(x: Tensor) -> Tensor:

@@ -95,15 +95,16 @@ def with_slice(x: Tensor, start: int | Tensor, update: Tensor, axis: int) -> Ten
 
 
 @overridable
-def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ kernel + bias` over the last axis of `x`, as one flat matrix product."""
+def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: Any = None) -> Tensor:
+    """`activation(x @ kernel + bias)` over the last axis of `x`, as one flat matrix product."""
     y = reshape(x, (-1, kernel.shape[0])) @ kernel
-    return reshape(y if bias is None else y + bias, (*ops.shape(x)[:-1], kernel.shape[1]))
+    y = reshape(y if bias is None else y + bias, (*ops.shape(x)[:-1], kernel.shape[1]))
+    return y if activation is None else activate(activation, y)
 
 
 @overridable
 def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`activation(x)`, which may overwrite `x`."""
+    """`activation(x)`."""
     return activation(x)
 
 

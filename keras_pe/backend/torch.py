@@ -158,18 +158,17 @@ def swap_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2)
 
 
-def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: Any = None) -> Tensor:
     flat = x.reshape(-1, kernel.shape[0])
     y = autograd.large_empty((flat.shape[0], kernel.shape[1]), flat, kernel, bias)
     if y is None:
         y = flat @ kernel if bias is None else torch.addmm(bias, flat, kernel)
     else:
         y = y.addmm_(flat, kernel, beta=0) if bias is None else y.copy_(bias).addmm_(flat, kernel)
-    return y.reshape(*x.shape[:-1], kernel.shape[1])
-
-
-def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return x.relu_() if activation is keras.activations.relu else activation(x)
+    if activation is keras.activations.relu:
+        y, activation = y.relu_(), None  # On the reshaped view, autograd would copy it.
+    y = y.reshape(*x.shape[:-1], kernel.shape[1])
+    return y if activation is None else activation(y)
 
 
 def layer_norm(x: Tensor, layer: keras.layers.LayerNormalization) -> Tensor:

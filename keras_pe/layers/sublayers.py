@@ -46,8 +46,7 @@ def project(layer: keras.Layer, x: Tensor, input_axes: int = 1) -> Tensor:
     kernel, bias, outer, activation = flat
     if input_axes > 1:
         x = backend.reshape(x, (*ops.shape(x)[:2], kernel.shape[0]))
-    y = backend.linear(x, kernel, bias)
-    y = y if activation is None else backend.activate(activation, y)
+    y = backend.linear(x, kernel, bias, activation)
     return y if len(outer) == 1 else backend.reshape(y, (*ops.shape(x)[:2], *outer))
 
 

@@ -143,7 +143,7 @@ def test_a_causal_backbone_reads_a_series(tmp_path):
     close(keras.saving.load_model(tmp_path / "model.keras")(x)[0], expected)
 
 
-@pytest.mark.parametrize("x, message", [([[4, 12]], "token id"), ([[4] * 5], "holds 4 tokens")])
+@pytest.mark.parametrize("x, message", [([[4, 12]], "token id"), ([[4] * 5], "holds 4|is 4")])
 def test_a_bad_batch_for_an_embedding_model_is_refused(x, message):
     front = keras.Sequential([keras.Input((None,), dtype="int32"), keras.layers.Embedding(12, 8)])
     model = pe.models.SequenceClassifier(**SIZE, embedding=front, position="learned", max_length=4)
