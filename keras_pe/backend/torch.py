@@ -171,6 +171,11 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: An
     return y if activation is None else activation(y)
 
 
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    # `linear` puts large results, such as the logits of a batch, on huge pages.
+    return left @ right.transpose(2, 3) if left.dim() == 4 else linear(left, right.T)
+
+
 def layer_norm(x: Tensor, layer: keras.layers.LayerNormalization) -> Tensor:
     # Keras's version reads the width from `x`, which ONNX export cannot follow.
     dtype, *arguments = _norm_arguments(layer, x.dtype)

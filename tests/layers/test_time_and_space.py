@@ -1,15 +1,19 @@
 """Timestamps, grids of any size, and rotary positions that follow length or have several axes."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
 
 import keras_pe as pe
 from keras_pe import layers
-from tests import reference
-from tests.helpers import SIZE, array, built, close, differ, normal, randomize, run
+from tests import helpers, reference
+from tests.helpers import BACKEND, SIZE, array, built, close, differ, normal, randomize
 from tests.reference import value
 
+#: `torch.compile` takes seconds for each call, so there one test stands for all.
+run = partial(helpers.run, compile_it=BACKEND != "torch")
 X = normal(2, 5, 8)
 #: Hours, which cross a carry in the digits of the timestamps below.
 HOURS = np.array([[0, 0.25, 1.5, 4, 30.125], [2, 2.5, 3, 700, 701]])
@@ -96,7 +100,7 @@ def test_timestamps_that_keras_would_narrow_are_refused():
     with pytest.raises(ValueError, match="float32"):
         block(X, positions=seconds.astype("float32"))
     timed = lambda x, positions: block(x, positions=positions)  # noqa: E731
-    assert np.isnan(array(run(timed, X, seconds.astype("float32")))).all()
+    assert np.isnan(array(helpers.run(timed, X, seconds.astype("float32")))).all()
     close(run(timed, X, HOURS.astype("float32")), block(X, positions=HOURS))
 
 
