@@ -1,6 +1,7 @@
 """Portable functions, a few of which `jax.py`, `tensorflow.py` or `torch.py` override.
 
-An override is there because an export needs it, or because it gains 3% in some benchmark.
+An override is there for an export, for memory or for right gradients, or because it gains 3% in
+some benchmark: see `benchmarks/overrides.py`.
 """
 
 from keras_pe.backend.dropout import *
