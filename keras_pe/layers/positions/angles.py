@@ -84,8 +84,12 @@ def _reduced_angles(
         digit = _column(whole, "float32")
         unit = (turns_per_position * worth) % 1.0
         coarse = np.round(unit * 4096) / 4096
-        product = digit * _constant(coarse)
-        turns = turns + (product - ops.floor(product)) + digit * _constant(unit - coarse)
+        # LiteRT's converter loses the shape of a product with zeros, so those are left out.
+        if coarse.any():
+            product = digit * _constant(coarse)
+            turns = turns + (product - ops.floor(product))
+        if (unit != coarse).any():
+            turns = turns + digit * _constant(unit - coarse)
     return (turns - ops.floor(turns + 0.5)) * (2 * np.pi)
 
 
