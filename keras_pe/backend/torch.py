@@ -172,6 +172,7 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: An
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    right = cast(right, left.dtype)
     # `linear` puts large results, such as the logits of a batch, on huge pages.
     return left @ right.transpose(2, 3) if left.dim() == 4 else linear(left, right.T)
 
