@@ -54,7 +54,7 @@ def _spec(specs: Any, model: Any) -> Any:
         raise UnsupportedError(f"the activation {activation} is not converted")
     common = {"pre_norm": True, "activation": getattr(specs.Activation, _ACTIVATIONS[activation])}
     encoder, decoder = (
-        cls(a.num_layers, a.num_heads, **common, **_rotary(stack.position))
+        cls(stack.num_layers, a.num_heads, **common, **_rotary(stack.position))
         for cls, stack in (
             (specs.TransformerEncoderSpec, model.encoder),
             (specs.TransformerDecoderSpec, model.decoder),

@@ -13,10 +13,16 @@ _PLAIN = {
     "tie_output": True,
     "normalize_first": True,
     "normalization": "layer",
-    "num_key_value_heads": None,
     "gated": False,
     "use_bias": True,
     "sliding_window": None,
+    "head_dim": None,
+    "query_key_norm": False,
+    "attention_scale": None,
+    "attention_soft_cap": None,
+    "embedding_scale": None,
+    "embedding_norm": False,
+    "num_token_types": None,
 }
 
 
@@ -25,6 +31,8 @@ def require_plain(model: Any) -> None:
     for name, value in _PLAIN.items():
         if getattr(model.architecture, name) != value:
             raise UnsupportedError(f"only models with {name}={value} are converted")
+    if model.architecture.num_key_value_heads != model.architecture.num_heads:
+        raise UnsupportedError("only models without grouped heads are converted")
     if getattr(model, "source_vocabulary_size", None):
         raise UnsupportedError("only models with one vocabulary are converted")
 
@@ -83,7 +91,7 @@ class Twin:
         a = self.architecture = ours.architecture
         encoder, decoder = getattr(ours, "encoder", None), getattr(ours, "decoder", None)
         table = keras.layers.ReversibleEmbedding(a.vocabulary_size, a.hidden_dim)
-        self.embedding = _copy(table, (decoder or encoder).embedding, None)
+        self.embedding = _copy(table, ours.embedding, None)
         self.encoder = encoder and Stack(encoder, a, table, dropout, False)
         self.decoder = decoder and Stack(decoder, a, table, dropout, encoder is not None)
         inputs = ids = keras.Input((None,), dtype="int32")
