@@ -4,6 +4,8 @@ import os
 # The tests compile thousands of tiny programs, and optimizing those takes longer than running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Or the commands write to the home folder.
+if wait := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # httpcore2 2.19 fails on more than 24 days.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(wait), 86400))
 
 import keras
 import pytest
