@@ -269,8 +269,10 @@ def test_without_autocast():
 def test_run_graph():
     x = keras.Input((4,))
     model = keras.Model(x, keras.layers.Dropout(0.999, seed=0)(x))
-    close(layers.run_graph(model, ops.array(X), lambda _: {}), X)
-    close(layers.run_graph(model, ops.array(X), lambda _: {"training": True}), 0 * X)
+    close(layers.run_graph(model, ops.array(X), lambda layer, x, **_: layer(x)), X)
+    close(
+        layers.run_graph(model, ops.array(X), lambda layer, x, **_: layer(x, training=True)), 0 * X
+    )
 
 
 def test_masks_on_tensors():

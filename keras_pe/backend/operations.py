@@ -194,6 +194,18 @@ def log_sum_exp(x: Tensor) -> Tensor:
     return ops.logsumexp(x, axis=-1)
 
 
+@overridable
+def exp_in_place(x: Tensor, shift: Tensor) -> Tensor:
+    """`exp(x - shift)`, which spends `x` and has no gradient."""
+    return ops.exp(x - shift)
+
+
+@overridable
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left.T @ right`, which spends `total` and has no gradient."""
+    return total + ops.einsum("rm,rn->mn", left, right)
+
+
 def max_or_nan(x: Tensor) -> Tensor:
     """The maximum over the last axis, or NaN if there is one, which XLA's maximum may skip."""
     total = ops.sum(x, axis=-1)

@@ -3,8 +3,8 @@
 Most of the short ones skip the argument checks of `keras.ops`, which outlast a small product.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,17 +13,24 @@ import torch
 import torch.utils.checkpoint
 from keras import ops
 
-from keras_pe.backend import torch_attention, torch_random, torch_replay
+from keras_pe.backend import (
+    torch_attention,
+    torch_calls,
+    torch_products,
+    torch_random,
+    torch_replay,
+)
 from keras_pe.backend import torch_autograd as autograd
-from keras_pe.backend.generating import CALL, generating
 from keras_pe.backend.overrides import PORTABLE
 from keras_pe.backend.tensors import Shape, Tensor
+from keras_pe.backend.torch_calls import in_generation
 
-_HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_HAS_VNNI = _HAS_ONEDNN and getattr(torch.cpu, "_is_vnni_supported", bool)()
-#: A smaller product is over before oneDNN has started it. Without AVX-512, oneDNN never gains.
-_ONEDNN_WORK = 2**21 if torch.backends.cpu.get_cpu_capability() == "AVX512" else float("inf")
-
+compile_function = torch_calls.compile_function
+once_per_call = torch_calls.once_per_call
+once_per_step = torch_calls.once_per_step
+linear = torch_products.linear
+round_rows = torch_products.round_rows
+int8_product = torch_products.int8_product
 fused_attention = torch_attention.fused_attention
 takes_dense_mask = torch_attention.takes_dense_mask
 dense_attention = torch_attention.dense_attention
@@ -63,49 +70,6 @@ def is_off_device(x: Any) -> bool:
 
 def is_inferring_shapes() -> bool:
     return ops.convert_to_tensor(0).is_meta
-
-
-def _in_generation() -> bool:
-    """Whether a `compile_function` is running eagerly: nothing is exported or differentiated."""
-    return not torch.compiler.is_compiling() and CALL.results is not None
-
-
-def compile_function(
-    function: Callable[..., Any], variables: Sequence[Any], xla: bool = True, in_parts: bool = False
-) -> Callable[[], Callable[..., Any]]:
-    def eager(*arguments: Any) -> Any:
-        with generating(), torch.no_grad():
-            return function(*arguments)
-
-    return lambda: eager
-
-
-def once_per_call(read: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(read)
-    def remembering(*arguments: Any) -> Any:
-        if not _in_generation():
-            return read(*arguments)
-        key, results = (read, *arguments), CALL.results
-        if key not in results:
-            results[key] = read(*arguments)
-        return results[key]
-
-    return remembering
-
-
-def once_per_step(make: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(make)
-    def remembering(owner: Any, *arguments: Any) -> Any:
-        if not _in_generation():
-            return make(owner, *arguments)
-        key = make, owner, *(x if isinstance(x, int | str) else None for x in arguments)
-        tensors = [x for x in arguments if not isinstance(x, int | str)]
-        latest = CALL.results.get(key)
-        if latest is None or any(x is not y for x, y in zip(tensors, latest[0], strict=True)):
-            latest = CALL.results[key] = tensors, make(owner, *arguments)
-        return latest[1]
-
-    return remembering
 
 
 def repeated(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -210,42 +174,6 @@ def segment_sum(values: Tensor, segments: Tensor, count: int) -> Tensor:
     return values.new_zeros(count).index_add(0, segments, values)  # Keras's waits for the device.
 
 
-def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: Any = None) -> Tensor:
-    flat = x.reshape(-1, kernel.shape[0])
-    if _takes_onednn(flat, kernel):
-        y = torch.ops.mkldnn._linear_pointwise.default(flat, kernel.T, bias, "none", [], "")
-    elif (y := autograd.large_empty((flat.shape[0], kernel.shape[1]), flat, kernel, bias)) is None:
-        y = flat @ kernel if bias is None else torch.addmm(bias, flat, kernel)
-    else:
-        y = y.addmm_(flat, kernel, beta=0) if bias is None else y.copy_(bias).addmm_(flat, kernel)
-    if activation is keras.activations.relu:
-        y, activation = y.relu_(), None  # On the reshaped view, autograd would copy it.
-    y = y.reshape(*x.shape[:-1], kernel.shape[1])
-    return y if activation is None else activation(y)
-
-
-def _takes_onednn(x: Tensor, kernel: Tensor) -> bool:
-    """On AMD's CPUs oneDNN uses AVX-512, while torch's usual product, MKL's, does not."""
-    if not (_HAS_ONEDNN and _in_generation() and x.is_cpu and x.dtype == torch.float32):
-        return False
-    is_large = kernel.numel() * (x.shape[0] + 8) >= _ONEDNN_WORK
-    return is_large and torch.backends.mkldnn.enabled and autograd.is_plain_on_cpu(x, kernel)
-
-
-def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    x = cast(x, torch.float32)
-    scales = x.abs().amax(-1, True).add_(keras.config.epsilon()).reciprocal_().mul_(127)
-    return (x * scales).round_().to(torch.int8), scales
-
-
-def int8_product(rows: Tensor, codes: Tensor, transposed: bool) -> Tensor:
-    if not rows.is_cpu:
-        return PORTABLE["int8_product"](rows, codes, transposed)
-    codes = codes.T if transposed else codes
-    # Without those instructions, torch multiplies integers in a plain loop.
-    return torch._int_mm(rows, codes) if _HAS_VNNI else rows.float() @ codes.float()
-
-
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     right = cast(right, left.dtype)
     # `linear` puts large results, such as the logits of a batch, on huge pages.
@@ -253,7 +181,7 @@ def inner_products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def rotate_halves(x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
-    if not _in_generation():
+    if not in_generation():
         return PORTABLE["rotate_halves"](x, sin, cos)
     signed_sin, cos = _for_both_halves(None, sin, cos)
     return (x * cos).addcmul_(x.roll(sin.shape[-1], -1), signed_sin)
@@ -265,7 +193,7 @@ def _for_both_halves(_: None, sin: Tensor, cos: Tensor) -> tuple[Tensor, Tensor]
 
 
 def rms_norm(x: Tensor, scale: Any, epsilon: float) -> Tensor:
-    if not _in_generation():
+    if not in_generation():
         return PORTABLE["rms_norm"](x, scale, epsilon)
     return torch.rms_norm(x, x.shape[-1:], cast(scale, x.dtype), epsilon)
 
@@ -285,6 +213,14 @@ def _norm_arguments(layer: keras.layers.LayerNormalization, dtype: Any) -> tuple
 
 def softmax(x: Tensor) -> Tensor:
     return torch.softmax(x, -1)
+
+
+def exp_in_place(x: Tensor, shift: Tensor) -> Tensor:
+    return x.sub_(shift).exp_()
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return total.addmm_(left.T, right)
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:

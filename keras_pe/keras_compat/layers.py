@@ -82,12 +82,6 @@ def without_autocast() -> AbstractContextManager[Any]:
     return AutocastScope(None)
 
 
-def run_graph(
-    model: keras.Model, inputs: Any, arguments: Callable[[keras.Operation], dict[str, Any]]
-) -> Any:
-    """Runs a functional model's graph, calling each operation with more `arguments`."""
-
-    def call(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
-        return operation(*args, **{**kwargs, **arguments(operation)})
-
+def run_graph(model: keras.Model, inputs: Any, call: Callable[..., Any]) -> Any:
+    """Runs a functional model's graph, with `call(operation, ...)` for `operation(...)`."""
     return model._run_through_graph(inputs, call_fn=call)

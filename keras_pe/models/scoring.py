@@ -13,6 +13,7 @@ from keras_pe.keras_compat.training import compiled_metrics, for_any_backend
 from keras_pe.layers.checks import ValueChecks, check_indices
 from keras_pe.layers.embeddings.pooling import gather_steps
 from keras_pe.layers.masks import both
+from keras_pe.models.fusing import fused_loss, is_fused, is_plain_loss
 from keras_pe.models.metrics import join_axes, update_metric
 from keras_pe.models.unpadding import PLAN
 from keras_pe.training import logits as scorers
@@ -29,6 +30,8 @@ class ScoresLogits(Mixin):
     _labels_are_classes = False
     #: Whether the compiled loss and metrics are known to score each step by itself.
     _scores_each_step = False
+    #: Whether nothing is compiled but a loss that can be fused with the output layer.
+    _has_plain_loss = False
 
     def compile(
         self: Any, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any
@@ -46,6 +49,8 @@ class ScoresLogits(Mixin):
         super().compile(optimizer, keras.tree.map_structure(resolved, loss), *args, **kwargs)
         metrics = args[1:3], kwargs.get("metrics"), kwargs.get("weighted_metrics")
         self._scores_each_step = scorers.score_each_step(self._loss_scorer, metrics)
+        others = metrics, args[:1], kwargs.get("loss_weights")
+        self._has_plain_loss = is_plain_loss(self._loss_scorer, others)
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         # Keras skips this step for a model that overrides `compile`.
@@ -67,9 +72,12 @@ class ScoresLogits(Mixin):
         rows = backend.size(y_pred if _packed_steps(x) is None else y, 0)
         y, counted, weights = self._terms(x, y, y_pred, sample_weight)
         labels, outputs = self._for_scorer(scorer, y, y_pred, counted)
-        loss = super().compute_loss(x, labels, with_mask(outputs, counted), weights, training)
-        if scorers.takes_class_numbers(scorer) and not isinstance(scorer, TokenCrossEntropy):
-            loss = _if_in_range(loss, labels, y_pred.shape[-1])
+        if is_fused(self):
+            loss = fused_loss(self, y_pred, labels, counted, weights, training)
+        else:
+            loss = super().compute_loss(x, labels, with_mask(outputs, counted), weights, training)
+            if scorers.takes_class_numbers(scorer) and not isinstance(scorer, TokenCrossEntropy):
+                loss = _if_in_range(loss, labels, y_pred.shape[-1])
         reduction = getattr(scorer, "reduction", "mean")
         if reduction in (None, "none"):
             return loss

@@ -26,6 +26,7 @@ from keras_pe.layers.whole_model import StoresWholeModel
 from keras_pe.models.architecture import Architecture
 from keras_pe.models.batch_checks import ChecksBatches, checking_arguments
 from keras_pe.models.cloning import cloneable_subclass, copy_attributes, is_graph
+from keras_pe.models.fusing import fusing_loss, is_fused
 from keras_pe.models.scoring import ScoresLogits
 from keras_pe.models.side import OPTIONAL_INPUTS, Side
 from keras_pe.models.unpadding import PLAN, packed_inputs
@@ -54,6 +55,8 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
     _optional_inputs: tuple[str, ...] = OPTIONAL_INPUTS
     #: Whether the head reads one vector for each row.
     _pools = False
+    #: Whether the outputs are logits that are read off the token table.
+    _reads_table = False
 
     fit = _taking_data(keras.Model.fit)
     evaluate = _taking_data(keras.Model.evaluate)
@@ -61,7 +64,8 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
     train_on_batch = _taking_data(keras.Model.train_on_batch)
     test_on_batch = _taking_data(keras.Model.test_on_batch)
     predict_on_batch = _taking_data(keras.Model.predict_on_batch)
-    train_step = distribution.numbering_rows(keras.Model.train_step)
+    train_step = distribution.numbering_rows(fusing_loss(keras.Model.train_step))
+    test_step = fusing_loss(keras.Model.test_step)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -139,13 +143,16 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
                 named = named | packed_inputs(side, named, steps)
             given = {id(side.layout): side.optional_inputs(named) for side in sides}
 
-            def more_arguments(operation: keras.Operation) -> dict[str, Any]:
+            def run(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+                if is_fused(self) and operation is self.embedding and kwargs.get("reverse"):
+                    return args[0]
                 if plan and isinstance(operation, MeanPooling):
-                    return {"places": plan["places"]}
+                    kwargs["places"] = plan["places"]
                 takes_mode = "training" in getattr(operation, "call_signature_parameters", ())
-                return given.get(id(operation), mode if takes_mode else {})
+                kwargs |= given.get(id(operation), mode if takes_mode else {})
+                return operation(*args, **kwargs)
 
-            outputs = run_graph(self, self._graph_inputs(named), more_arguments)
+            outputs = run_graph(self, self._graph_inputs(named), run)
             stay_packed = "places" not in plan or self._pools
             return outputs if stay_packed else gather_steps(outputs, plan["places"])
 
@@ -205,13 +212,18 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
         return named
 
     def quantize(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras, which collects garbage after each layer. Here that skips older objects."""
+        """As in Keras, which collects garbage after each layer. Here that is done once."""
         if gc.get_freeze_count():  # The program has frozen objects itself.
             return super().quantize(*args, **kwargs)
-        gc.freeze()
+
+        def freeze(*_: Any) -> None:
+            gc.freeze()  # Before each collection, since Keras may import TensorFlow on the way.
+
+        gc.callbacks.append(freeze)
         try:
             return super().quantize(*args, **kwargs)
         finally:
+            gc.callbacks.remove(freeze)
             gc.unfreeze()
             gc.collect()
 

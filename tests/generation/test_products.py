@@ -1,5 +1,7 @@
 """The products that only generation uses give what the model's own forward pass gives."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tests.generation.tools import check_scores, fed, varied
 from tests.helpers import BACKEND
 
 PROMPTS = np.array([[3, 4, 5], [11, 9, 8]])
+only_torch = pytest.mark.skipif(BACKEND != "torch", reason="only torch has a choice of libraries")
 
 
 def check_against_the_forward_pass(model, prompts=PROMPTS):
@@ -41,8 +44,32 @@ def test_int8_with_other_rounding_of_the_inputs(bounds):
     check_against_the_forward_pass(model)
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="only torch has a choice of libraries")
+@only_torch
+@pytest.mark.parametrize("limit", ["_ONEDNN_WORK", "_SPLIT_WEIGHTS"])
 @pytest.mark.parametrize("tied", [True, False])
-def test_large_products_on_torch(tied, monkeypatch):
-    monkeypatch.setattr("keras_pe.backend.torch._ONEDNN_WORK", 0)
+def test_large_products_on_torch(limit, tied, monkeypatch):
+    monkeypatch.setattr(f"keras_pe.backend.torch_products.{limit}", 0)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 5)
     check_against_the_forward_pass(varied(pe.models.CausalLM, tie_output=tied))
+
+
+@only_torch
+@pytest.mark.parametrize("transposed", [True, False])
+def test_packed_int8_is_exact_and_follows_its_weights(transposed, monkeypatch):
+    monkeypatch.setattr("keras_pe.backend.torch_products._HAS_VNNI", False)
+    rows, matrix = np.random.default_rng(0).integers(-127, 128, (2, 70, 300))
+    rows[0], rows[1], matrix[0], matrix[1] = 127, -127, 127, -127  # These overflow 16 bits.
+    codes = keras.Variable("zeros", (70, 300) if transposed else (300, 70), "int8", False)
+    multiply = backend.compile_function(backend.int8_product, [])()
+    for values in (matrix, matrix[::-1].copy()):
+        codes.assign(values if transposed else values.T)
+        product = multiply(keras.ops.array(rows, "int8"), codes.value, transposed)
+        np.testing.assert_array_equal(product, rows @ values.T)
+
+
+@pytest.mark.once
+def test_quantizing_leaves_the_garbage_collector_as_it_was():
+    gc.unfreeze()
+    callbacks = list(gc.callbacks)
+    varied(pe.models.CausalLM).quantize("int8")
+    assert (gc.get_freeze_count(), gc.callbacks) == (0, callbacks)
