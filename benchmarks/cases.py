@@ -19,6 +19,8 @@ CHECKPOINTS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "t5": "google-t5/t5-small",
     "whisper": "openai/whisper-tiny",
+    "distilgpt2": "distilbert/distilgpt2",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
 
@@ -75,6 +77,12 @@ _MODELS = {
 _POSITIONS = {
     "small": {"batch": 1, "length": 32, "heads": 4, "width": 64},
     "large": {"batch": 8, "length": 512, "heads": 8, "width": 256},
+}
+_DROP_IN = {
+    "vit": _shape(0, 3, 4, 128, 256)
+    | {"batch": 32, "length": 81, "steps": 3, "activation": "gelu"},
+    "text": _shape(5000, 2, 4, 128, 256)
+    | {"batch": 16, "length": 200, "steps": 3, "activation": "relu"},
 }
 _INFERENCE = ("xla", "fused")
 
@@ -246,6 +254,14 @@ CASES: dict[str, tuple[str, list[Row]]] = {
             for model in ("SequenceClassifier", "CausalLM", "Seq2SeqTransformer")
             for task in ("fit", "evaluate", "predict")
             if task != "predict" or model == "SequenceClassifier"
+        ],
+    ),
+    "defaults": (
+        "a ViT and a text classifier made of drop-in layers, under Keras's default settings",
+        [
+            Row("drop_in.run", {"model": model, "task": task}, sizes, settings=(), extra=True)
+            for model, sizes in _DROP_IN.items()
+            for task in ("fit", "predict", "call")
         ],
     ),
     "adapt": (

@@ -23,13 +23,8 @@ import ctranslate2
 import numpy as np
 
 import keras_pe as pe
+from benchmarks.cases import CHECKPOINTS
 
-CHECKPOINTS = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "distilgpt2": "distilbert/distilgpt2",
-    "t5": "google-t5/t5-small",
-    "whisper": "openai/whisper-tiny",
-}
 #: Rows, their length, and new tokens.
 SIZES = {
     "smollm2": [(1, 20, 32), (1, 600, 16), (9, 40, 32)],
@@ -150,7 +145,7 @@ def seconds(run: Callable[[], Any]) -> float:
 def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
-    parser.add_argument("names", nargs="+", choices=[*CHECKPOINTS, "multi30k"])
+    parser.add_argument("names", nargs="+", choices=[*SIZES, "multi30k"])
     parser.add_argument("--work", type=Path, required=True, help="where the models are kept")
     parser.add_argument("--precision", nargs="+", choices=("int8", "float32"), default=["int8"])
     parser.add_argument("--data", type=Path, help="the folder of test2016.en.gz and test2016.de.gz")

@@ -14,7 +14,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import keras_pe as pe
-from benchmarks.exported import CHECKPOINTS, converted, exported, vocabulary
+from benchmarks.cases import CHECKPOINTS
+from benchmarks.exported import converted, exported, vocabulary
 from keras_pe.runtime.model import open_session
 
 ROWS, LENGTH = 16, 128

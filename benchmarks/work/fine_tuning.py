@@ -11,11 +11,11 @@ import keras
 import numpy as np
 
 import keras_pe as pe
-from benchmarks.cases import OURS
+from benchmarks.cases import CHECKPOINTS, OURS
 from benchmarks.work import tools
 from benchmarks.worker import Job
 
-_MINILM, _SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MINILM, _SMOLLM = CHECKPOINTS["minilm"], CHECKPOINTS["smollm2"]
 _RANK = 8
 
 

@@ -15,7 +15,7 @@ from benchmarks.work.hub import inference_dropout
 from benchmarks.worker import Job
 
 
-def _layers(side: str) -> Any:
+def layers_of(side: str) -> Any:
     return pe.layers if side == OURS else tools.peer("keras_hub").layers
 
 
@@ -36,7 +36,7 @@ def block(side: str, p: SimpleNamespace) -> Job:
         "encoder": ("TransformerEncoder", "padding_mask"),
         "decoder": ("TransformerDecoder", "decoder_padding_mask"),
     }[p.kind]
-    holder.block = getattr(_layers(side), name)(p.inner, p.heads, **options)
+    holder.block = getattr(layers_of(side), name)(p.inner, p.heads, **options)
     holder.block.build(shape)
     tools.randomize(holder)
 
@@ -69,7 +69,7 @@ def block(side: str, p: SimpleNamespace) -> Job:
 
 
 def position(side: str, p: SimpleNamespace) -> Job:
-    layers, x = _layers(side), tools.normal(p.batch, p.length, p.width)
+    layers, x = layers_of(side), tools.normal(p.batch, p.length, p.width)
     if p.layer == "token":
         layer = layers.TokenAndPositionEmbedding(8000, p.length, p.width)
         x = np.random.default_rng(0).integers(0, 8000, x.shape[:2], "int32")

@@ -103,6 +103,14 @@ def array_sources(sources: Any, pad: int | None, may_be_tokens: bool = True) -> 
     return ArraySources([([row], real) for row, real in pairs])
 
 
+def target_prompts(prefix: Any, count: int, start: Any, pad: int | None) -> Rows:
+    """For each of `count` sources, the start token and then its row of `prefix`, if given."""
+    prefixes = token_rows("prefix", [[]] * count if prefix is None else prefix, pad)
+    if len(prefixes) != count:
+        raise ValueError(f"`prefix` has {len(prefixes)} rows for {count} sources.")
+    return Rows(np.concatenate([[start], row]) for row in prefixes)
+
+
 def pad_rows(
     rows: list[np.ndarray], width: int, filler: int, dtype: Any, left: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,10 @@
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pe import arguments
 from keras_pe.backend import Tensor
-from keras_pe.generation.prompts import Rows, array_sources, token_rows
+from keras_pe.generation.prompts import array_sources, target_prompts, token_rows
 from keras_pe.layers.base import register
 from keras_pe.layers.blocks.stack import TransformerStack
 from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
@@ -174,9 +173,6 @@ class Seq2SeqTransformer(GenerativeModel):
             named = {source.input_name: token_ids, **given}
             sources = array_sources(named if given else token_ids, pad, source.reads_tokens)
 
-        prefix = options.pop("prefix", None)
-        prefixes = token_rows("prefix", [[]] * len(sources) if prefix is None else prefix, pad)
-        if len(prefixes) != len(sources):
-            raise ValueError(f"`prefix` has {len(prefixes)} rows for {len(sources)} sources.")
-        prompts = Rows(np.insert(row, 0, self.architecture.start_token_id) for row in prefixes)
+        start = self.architecture.start_token_id
+        prompts = target_prompts(options.pop("prefix", None), len(sources), start, pad)
         return check_rows(target, prompts), sources

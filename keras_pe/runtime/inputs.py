@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from keras_pe import arguments
-from keras_pe.generation.prompts import ArraySources, Rows, array_sources, pad_rows, token_rows
+from keras_pe.generation.prompts import (
+    ArraySources,
+    Rows,
+    array_sources,
+    pad_rows,
+    target_prompts,
+    token_rows,
+)
 from keras_pe.runtime.manifest import ModelFacts
 
 _FEATURES = "encoder_inputs"
@@ -67,10 +74,7 @@ def read(given: Any, mask: Any, prefix: Any, facts: ModelFacts, graph_inputs: li
         _checked(sources, facts.source_vocabulary_size, facts.max_source_length)
         if not facts.pads_sources:
             sources = _in_place(given, mask, pad)
-    prefixes = token_rows("prefix", [[]] * len(sources) if prefix is None else prefix, pad)
-    if len(prefixes) != len(sources):
-        raise ValueError(f"`prefix` has {len(prefixes)} rows for {len(sources)} sources.")
-    prompts = Rows(np.concatenate([[facts.start_token_id], row]) for row in prefixes)
+    prompts = target_prompts(prefix, len(sources), facts.start_token_id, pad)
     return Inputs(
         _checked(prompts, facts.vocabulary_size, facts.max_length), sources, pad or 0, features
     )
