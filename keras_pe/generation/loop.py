@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
 from keras_pe import backend
@@ -21,6 +22,9 @@ from keras_pe.keras_compat.masks import get_mask, set_mask
 from keras_pe.layers.attention.cache import DecodingCache, KeyValueCache, Pair
 from keras_pe.layers.positions.resolve import resolve_positions
 from keras_pe.training.loss import as_logits
+
+#: How many times smaller the second batch of `run_shrinking` is.
+SHRINKAGE = 4
 
 
 class Request(NamedTuple):
@@ -78,12 +82,24 @@ class Loop:
 
     def run(self, request: Request) -> tuple[Tensor, Tensor, Tensor]:
         """The `results` of the state in which all rows are done."""
-        prefill, state = self.start(request)
+        return self._until(0, request, *self.start(request)).results
+
+    def run_shrinking(self, request: Request) -> tuple[Tensor, ...]:
+        """As `run`, but the last rows go on in a smaller batch. That takes longer to compile."""
+        (prefill, state), few = self.start(request), request.limits.shape[0] // SHRINKAGE
+        state = self._until(few, request, prefill, state)
+        rows = ops.argsort(ops.cast(state.search.done, "int32"))[:few]
+        rest = self._until(0, *take_rows((request, prefill, state), rows))
+        pairs = zip(state.results, rest.results, strict=True)
+        return tuple(ops.scatter_update(whole, rows[:, None], part) for whole, part in pairs)
+
+    def _until(self, left: int, request: Request, prefill: Prefill, state: State) -> State:
+        """Advances until at most so many rows are `left`."""
         return backend.while_loop(
-            lambda state: ~ops.all(state.search.done),
+            lambda state: ops.sum(ops.cast(~state.search.done, "int32")) > left,
             lambda state: self.advance(request, prefill, state),
             state,
-        ).results
+        )
 
     def start(self, request: Request) -> tuple[Prefill, State]:
         """Reads source and prompt in one pass each.
@@ -203,6 +219,15 @@ class Loop:
         failed = state.failed | (broken & ~state.search.done)
         search = search._replace(done=search.done | failed)
         return state._replace(search=search, visible=visible, failed=failed)
+
+
+def take_rows(parts: Any, rows: Any) -> Any:
+    """Those rows of a request, a prefill or a state, or of several of these."""
+
+    def take(x: Any) -> Any:
+        return backend.take(x, rows, axis=0) if len(getattr(x, "shape", ())) else x
+
+    return keras.tree.map_structure(take, parts)
 
 
 def _progress(request: Request, search: Search) -> Progress:

@@ -1,24 +1,27 @@
 """How a loop is run, which depends on the backend, the device and the depth of the model."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pe import backend
-from keras_pe.generation.calls import Result
-from keras_pe.generation.loop import Loop, Request, State
+from keras_pe.generation.calls import Result, power_of_two
+from keras_pe.generation.loop import SHRINKAGE, Loop, Request, State, take_rows
 from keras_pe.generation.scheduler import Scheduler
 from keras_pe.generation.shared_blocks import SharedBlocks
-from keras_pe.generation.sizes import Size, Sizes, rounded
+from keras_pe.generation.sizes import Size, Sizes, Waste, rounded
 
 #: Sharing compiled blocks costs a call from Python for each. It pays if it spares this many.
 FEWEST_SPARED = 5
 #: A cache that grows in stages has room for this many steps at first, and then doubles.
 FIRST_STAGE = 256
+
+type Run = Callable[[Request], Any]
 
 
 class Runner:
@@ -39,16 +42,20 @@ class Runner:
         static = backend.COMPILES or not on_cpu
         self._stepped = replace(loop, static=static, grows=static, run_block=blocks)
         compiled = partial(backend.compile_function, variables=model.variables, xla=xla)
-        self._run = compiled(loop.run)
+        self._run, self._run_shrinking = compiled(loop.run), compiled(loop.run_shrinking)
         self._start = compiled(self._stepped.start, in_parts=blocks is not None)
         self._advance = compiled(self._stepped.advance, in_parts=blocks is not None)
         weights = sum(math.prod(weight.shape) for weight in model.weights)
         self._whole_sizes, self._step_sizes = (Sizes(weights, loop.options.num_beams) for _ in "12")
+        #: On a CPU, finished rows cost time. They are dropped once that is worth compiling for.
+        self._drops_rows = backend.COMPILES and on_cpu and keras.distribution.distribution() is None
+        self._waste = Waste(weights * loop.options.num_beams)
 
     def results(self, scheduler: Scheduler) -> Iterable[Result]:
         if self._is_whole:
             threads = backend.gains_from_threads()
-            return scheduler.run_batches(self._run(), self._whole_sizes.fit, threads)
+            run = partial(self._whole_results, self._run(), self._run_shrinking())
+            return scheduler.run_batches(run, self._whole_sizes.fit, threads)
         if not self._stepped.static:
             return backend.compile_function(scheduler.run_eagerly, [])()(self._loop)
         run = self._last_results
@@ -65,13 +72,17 @@ class Runner:
 
     def states(self, request: Request) -> Iterator[State]:
         """The state after each step, until all rows are done. Each spends the one before it."""
+        return (state for _, state in self._steps(request, drops_rows=False))
+
+    def _steps(self, request: Request, drops_rows: bool) -> Iterator[tuple[np.ndarray, State]]:
+        """As `states`, with the rows of `request` that each state holds."""
         loop, beams = self._stepped, self._loop.options.num_beams
         prefill, state = self._start()(request)
 
         def advance(state: State) -> State:
             return self._advance()(request, prefill, state)
 
-        left = request.uniforms.shape[1]
+        rows, left = np.arange(request.limits.shape[0]), request.uniforms.shape[1]
         while left:
             stage = left
             if loop.static:
@@ -81,11 +92,44 @@ class Runner:
             left -= stage
             for _ in range(stage):
                 state = step(state)
-                yield state
-                if backend.to_numpy(state.search.done).all():
+                yield rows, state
+                done = backend.to_numpy(state.search.done)
+                if done.all():
                     return
+                if drops_rows and (kept := self._rows_to_keep(request, done)) is not None:
+                    request, prefill, state = take_rows((request, prefill, state), kept)
+                    rows = rows[kept]
+
+    def _rows_to_keep(self, request: Request, done: np.ndarray) -> np.ndarray | None:
+        """A power of two of rows that includes the unfinished ones, if that is now worthwhile."""
+        count = power_of_two((~done).sum())
+        if 2 * count > len(done):
+            return None
+        size = count, _lengths(request)
+        self._waste.add(size, len(done) - count)
+        return done.argsort()[:count].astype("int32") if self._waste.outweighs(size) else None
 
     def _last_results(self, request: Request) -> Any:
-        for state in self.states(request):
-            results = state.results
+        steps = self._steps(request, self._drops_rows)
+        by_size = {len(rows): (rows, state.results) for rows, state in steps}
+        (_, first), *later = by_size.values()
+        results = [backend.to_numpy(x).copy() for x in first]
+        for rows, parts in later:
+            for whole, part in zip(results, parts, strict=True):
+                whole[rows] = backend.to_numpy(part)
         return results
+
+    def _whole_results(self, run: Run, run_shrinking: Run, request: Request) -> Any:
+        rows = request.limits.shape[0]
+        size, few = (rows, _lengths(request)), rows // SHRINKAGE
+        outputs = (run_shrinking if self._waste.outweighs(size) else run)(request)
+        results = list(map(backend.to_numpy, outputs))
+        if self._drops_rows and few:
+            steps = np.sort((results[0] >= 0).sum(2).max(1))
+            self._waste.add(size, (rows - few) * int(steps[-1] - steps[-few - 1]))
+        return results
+
+
+def _lengths(request: Request) -> tuple[Any, ...]:
+    """The sizes of a request other than its number of rows."""
+    return tuple(tuple(x.shape[1:]) for x in keras.tree.flatten(request) if x is not None)

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_pe import backend
 from keras_pe.backend import Tensor
-from keras_pe.generation.loop import Loop, Request
+from keras_pe.generation.loop import Loop, Request, take_rows
 from keras_pe.layers.attention.cache import KeyValueCache
 
 
@@ -35,13 +35,9 @@ class RunningBatch:
 
     def keep_rows(self, rows: np.ndarray) -> RunningBatch:
         chosen, self.indices = ops.convert_to_tensor(rows, "int32"), self.indices[rows]
-
-        def select(x: Any) -> Any:
-            return backend.take(x, chosen, axis=0) if getattr(x, "ndim", 0) else x
-
         pairs = [KeyValueCache(pair).keep_rows(chosen).pair for pair in self.state.pairs]
         parts = self.request, self.prefill, self.state._replace(pairs=[])
-        self.request, self.prefill, state = keras.tree.map_structure(select, parts)
+        self.request, self.prefill, state = take_rows(parts, chosen)
         self.state = state._replace(pairs=pairs)
         return self
 

@@ -100,9 +100,10 @@ class Scheduler:
     def run_batches(
         self, run: Callable[[Request], Any], fit: Fit, threads: bool
     ) -> Iterator[Result]:
+        """`run` gives the results of a batch as NumPy arrays."""
+
         def decode(batch: Batch) -> Result:
-            outputs = run(self.request(*batch))
-            return batch[0], [backend.to_numpy(x)[: len(batch[0])] for x in outputs]
+            return batch[0], [x[: len(batch[0])] for x in run(self.request(*batch))]
 
         batches = self.batches(fit, threads)
         if len(batches) < 2 or not threads:

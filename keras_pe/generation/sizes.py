@@ -1,6 +1,7 @@
 """How far a batch is padded: little enough to be quick, and to few enough sizes to compile."""
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 #: Padded tokens times weights that take a CPU about as long as compiling for one more size.
@@ -17,6 +18,21 @@ class Size(NamedTuple):
     steps: int
 
 
+class Waste:
+    """The tokens that were computed in vain for want of a compiled function, for each of those."""
+
+    def __init__(self, weights: int) -> None:
+        self._weights = weights
+        self._totals: Counter[Hashable] = Counter()
+
+    def add(self, function: Hashable, tokens: int) -> None:
+        self._totals[function] += tokens * self._weights
+
+    def outweighs(self, function: Hashable) -> bool:
+        """Whether they have cost as much as compiling it."""
+        return self._totals[function] > _WORTH_COMPILING
+
+
 class Sizes:
     """The sizes that one loop has been compiled for.
 
@@ -27,17 +43,16 @@ class Sizes:
     """
 
     def __init__(self, weights: int, beams: int) -> None:
-        self._weights, self._beams = weights, beams
+        self._waste, self._beams = Waste(weights), beams
         self._compiled: dict[Size, list[Size]] = {}
-        self._wasted: Counter[Size] = Counter()
 
     def fit(self, needed: Size) -> Size:
         tight, loose = rounded(needed, 4), rounded(needed, 1)
         known = self._compiled.setdefault(loose, [])
         fitting = [size for size in known if all(a >= b for a, b in zip(size, tight, strict=True))]
         size = min(fitting, key=self._tokens, default=loose if known else tight)
-        self._wasted[tight] += (self._tokens(size) - self._tokens(tight)) * self._weights
-        if self._wasted[tight] > _WORTH_COMPILING:
+        self._waste.add(tight, self._tokens(size) - self._tokens(tight))
+        if self._waste.outweighs(tight):
             size = tight
         if size not in known:
             known.append(size)

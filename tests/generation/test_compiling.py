@@ -5,11 +5,11 @@ import pytest
 
 import keras_pe as pe
 from keras_pe import backend
-from keras_pe.generation import generator, runner, shared_blocks
+from keras_pe.generation import generator, loop, runner, shared_blocks
 from keras_pe.generation.sizes import Size, Sizes
 from tests import reference
 from tests.generation.tools import check_greedy, check_scores, fed, real, varied
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, close
 
 compiles = pytest.mark.skipif(not backend.COMPILES, reason="torch runs the loop eagerly")
 PROMPTS = np.array([[3, 4, 5, 6, 7], [11, 9, 8, 3, 5]])
@@ -86,3 +86,23 @@ def test_no_xla_where_keras_would_not_use_it(monkeypatch):
     nodes = [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
     assert not [node.op for node in nodes if node.op.startswith("Xla")]
     assert not traced.function_def.attr["_XlaMustCompile"].b
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("spared", "options"), [(1, {"top_p": 0.9, "seed": 1}), (9, {"num_beams": 2})]
+)
+def test_dropping_finished_rows_changes_no_result(spared, options, monkeypatch):
+    monkeypatch.setattr(runner, "FEWEST_SPARED", spared)
+    model, kept, take_rows = varied(pe.models.Seq2SeqTransformer, num_layers=2), [], loop.take_rows
+    for module in (loop, runner):
+        monkeypatch.setattr(module, "take_rows", lambda *a: kept.append(a[1]) or take_rows(*a))
+    sources, limits = np.random.default_rng(0).integers(3, 12, (8, 5)), [2, 9, 3, 1, 3, 14, 2, 3]
+    options = {**options, "end_token_id": None, "return_scores": True}
+    tokens, scores = model.generate(sources, limits, **options)
+    assert not kept  # So little waste is not worth compiling for.
+    monkeypatch.setattr("keras_pe.generation.sizes._WORTH_COMPILING", 0)
+    new_tokens, new_scores = model.generate(sources, limits, **options)
+    assert kept and all(rows.shape[0] <= 2 for rows in kept)
+    assert new_tokens.tolist() == tokens.tolist()
+    close(new_scores, scores)
