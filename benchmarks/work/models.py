@@ -69,15 +69,22 @@ def padded(side: str, p: SimpleNamespace) -> Job:
     tools.compile_model(model, loss, p.xla)
     weights, options = model.get_weights(), {"batch_size": p.batch, "verbose": 0}
 
+    def batch(index: int) -> Any:
+        return keras.tree.map_structure(lambda rows: np.split(rows, p.steps)[index], (x, y))
+
     def first_loss(_: Any) -> list[np.ndarray]:
         model.set_weights(weights)
         model.reset_metrics()
-        batch = keras.tree.map_structure(lambda rows: rows[: p.batch], (x, y))
-        return [np.float32(model.test_on_batch(*batch))]
+        return [np.float32(model.test_on_batch(*batch(0)))]
 
-    if p.task == "predict":
-        return Job(partial(model.predict, x, **options), lambda logits: [logits])
-    return Job(partial(getattr(model, p.task), x, y, **options), first_loss)
+    data = (x,) if p.task == "predict" else (x, y)
+    if tools.BACKEND == "tensorflow":  # Keras's own dataset of arrays would round the times up.
+        counted = tools.library.data.experimental.assert_cardinality(p.steps)
+        data, options = [tools.dataset_of(list(map(batch, seeds))).apply(counted)], {"verbose": 0}
+    if p.task == "fit":
+        options["shuffle"] = False
+    run = partial(getattr(model, p.task), *data, **options)
+    return Job(run, (lambda logits: [logits]) if p.task == "predict" else first_loss)
 
 
 def classifier(side: str, p: SimpleNamespace) -> Job:
