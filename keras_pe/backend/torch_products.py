@@ -12,7 +12,7 @@ from keras_pe.backend.overrides import PORTABLE
 from keras_pe.backend.tensors import Tensor
 from keras_pe.backend.torch_calls import in_generation, once_per_call, once_per_step
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _HAS_MKL = torch.backends.mkl.is_available()
 _HAS_ONEDNN = _HAS_MKL and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _HAS_VNNI = _HAS_ONEDNN and getattr(torch.cpu, "_is_vnni_supported", bool)()

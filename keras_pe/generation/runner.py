@@ -54,8 +54,8 @@ class Runner:
     def results(self, scheduler: Scheduler) -> Iterable[Result]:
         if self._is_whole:
             threads = backend.gains_from_threads()
-            run = partial(self._whole_results, self._run(), self._run_shrinking())
-            return scheduler.run_batches(run, self._whole_sizes.fit, threads)
+            whole = partial(self._whole_results, self._run(), self._run_shrinking())
+            return scheduler.run_batches(whole, self._whole_sizes.fit, threads)
         if not self._stepped.static:
             return backend.compile_function(scheduler.run_eagerly, [])()(self._loop)
         run = self._last_results
