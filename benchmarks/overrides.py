@@ -29,7 +29,7 @@ WORK = [
 NOT_FOR_SPEED = """is_traced to_numpy local_parts is_ragged on_cpu is_inferring_shapes checkpoint
     compile_function map_rows update_slots while_loop needs_gradient size_as_tensor take_per_row
     for_pairs gains_from_threads is_off_device can_branch shared_part repeated
-    seeded fused_dropout dense_attention""".split()  # noqa: SIM905
+    has_autocast seeded fused_dropout dense_attention""".split()  # noqa: SIM905
 #: These are there for an export, for a GPU, or for right gradients.
 NEEDED = {
     "jax": ["arange", "linear", "fused_attention"],

@@ -56,6 +56,12 @@ def is_off_device(x: Any) -> bool:
 
 
 @overridable
+def has_autocast() -> bool:
+    """Whether the backend, unknown to Keras, lowers the precision of products on a CPU."""
+    return False
+
+
+@overridable
 def is_inferring_shapes() -> bool:
     """Whether Keras is running `call` with made-up sizes for the unknown ones, as on torch."""
     return False

@@ -68,6 +68,10 @@ def is_off_device(x: Any) -> bool:
     return not ops.convert_to_tensor(0).is_cpu
 
 
+def has_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu")
+
+
 def is_inferring_shapes() -> bool:
     return ops.convert_to_tensor(0).is_meta
 

@@ -41,7 +41,7 @@ class Prefill(NamedTuple):
     """What the pass over source and prompt computes for all later steps."""
 
     context: tuple[Any, ...]  #: What `encode` returned.
-    context_masks: tuple[Any, ...]  #: The masks that those tensors carried.
+    context_masks: tuple[Any, ...]  #: The masks that its tensors carried, however nested.
     source_pairs: list[Pair | None]
     key_order: Tensor  #: For each slot of the cache, the number of real tokens before it.
     key_positions: Tensor | None  #: None if they are `key_order`.
@@ -89,7 +89,7 @@ class Loop:
         (prefill, state), few = self.start(request), request.limits.shape[0] // SHRINKAGE
         state = self._until(few, request, prefill, state)
         rows = ops.argsort(ops.cast(state.search.done, "int32"))[:few]
-        rest = self._until(0, *take_rows((request, prefill, state), rows))
+        rest = self._until(0, *take_rows(rows, request, prefill, state))
         pairs = zip(state.results, rest.results, strict=True)
         return tuple(ops.scatter_update(whole, rows[:, None], part) for whole, part in pairs)
 
@@ -191,7 +191,8 @@ class Loop:
         assert self.encode is not None
         context = self.encode(*source)
         context = tuple(context) if isinstance(context, tuple | list) else (context,)
-        return context, tuple(get_mask(x) if ops.is_tensor(x) else None for x in context)
+        leaves = keras.tree.flatten(context)
+        return context, tuple(get_mask(x) if ops.is_tensor(x) else None for x in leaves)
 
     def _feed(self, token_ids: Tensor, cache: DecodingCache, context: tuple[Any, ...]) -> Tensor:
         cache.run_block = self.run_block
@@ -221,13 +222,14 @@ class Loop:
         return state._replace(search=search, visible=visible, failed=failed)
 
 
-def take_rows(parts: Any, rows: Any) -> Any:
-    """Those rows of a request, a prefill or a state, or of several of these."""
+def take_rows(rows: Any, request: Request, prefill: Prefill, state: State) -> Any:
+    """Those rows of all three. What has no axis for the batch is shared by all rows, and stays."""
 
     def take(x: Any) -> Any:
-        return backend.take(x, rows, axis=0) if len(getattr(x, "shape", ())) else x
+        has_rows = tuple(getattr(x, "shape", ()))[:1] == tuple(request.limits.shape)
+        return backend.take(x, rows, axis=0) if has_rows else x
 
-    return keras.tree.map_structure(take, parts)
+    return keras.tree.map_structure(take, (request, prefill, state))
 
 
 def _progress(request: Request, search: Search) -> Progress:
@@ -256,5 +258,6 @@ def _step_positions(prompt: DecodingCache, last: Tensor, steps: Tensor) -> Tenso
     return backend.where(steps == 0, final, highest + steps)
 
 
-def _with_masks(tensors: Any, masks: Any) -> tuple[Tensor, ...]:
-    return tuple(set_mask(x, mask) for x, mask in zip(tensors, masks, strict=True))
+def _with_masks(context: Any, masks: Any) -> tuple[Any, ...]:
+    pairs = zip(keras.tree.flatten(context), masks, strict=True)
+    return keras.tree.pack_sequence_as(tuple(context), [set_mask(x, mask) for x, mask in pairs])

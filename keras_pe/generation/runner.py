@@ -34,8 +34,12 @@ class Runner:
     """
 
     def __init__(self, loop: Loop, model: keras.Layer, on_cpu: bool, xla: bool) -> None:
+        #: On a CPU, finished rows cost time. They are dropped once that is worth compiling for.
+        self._drops_rows = compiles_for_cpu = (
+            backend.COMPILES and on_cpu and keras.distribution.distribution() is None
+        )
         blocks = None
-        if backend.COMPILES and on_cpu and xla and keras.distribution.distribution() is None:
+        if compiles_for_cpu and xla:
             blocks = SharedBlocks(model)
             blocks = blocks if blocks.spared >= FEWEST_SPARED else None
         self._loop, self._is_whole = loop, backend.COMPILES and blocks is None
@@ -47,8 +51,6 @@ class Runner:
         self._advance = compiled(self._stepped.advance, in_parts=blocks is not None)
         weights = sum(math.prod(weight.shape) for weight in model.weights)
         self._whole_sizes, self._step_sizes = (Sizes(weights, loop.options.num_beams) for _ in "12")
-        #: On a CPU, finished rows cost time. They are dropped once that is worth compiling for.
-        self._drops_rows = backend.COMPILES and on_cpu and keras.distribution.distribution() is None
         self._waste = Waste(weights * loop.options.num_beams)
 
     def results(self, scheduler: Scheduler) -> Iterable[Result]:
@@ -97,7 +99,7 @@ class Runner:
                 if done.all():
                     return
                 if drops_rows and (kept := self._rows_to_keep(request, done)) is not None:
-                    request, prefill, state = take_rows((request, prefill, state), kept)
+                    request, prefill, state = take_rows(kept, request, prefill, state)
                     rows = rows[kept]
 
     def _rows_to_keep(self, request: Request, done: np.ndarray) -> np.ndarray | None:

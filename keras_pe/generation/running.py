@@ -37,7 +37,7 @@ class RunningBatch:
         chosen, self.indices = ops.convert_to_tensor(rows, "int32"), self.indices[rows]
         pairs = [KeyValueCache(pair).keep_rows(chosen).pair for pair in self.state.pairs]
         parts = self.request, self.prefill, self.state._replace(pairs=[])
-        self.request, self.prefill, state = take_rows(parts, chosen)
+        self.request, self.prefill, state = take_rows(chosen, *parts)
         self.state = state._replace(pairs=pairs)
         return self
 

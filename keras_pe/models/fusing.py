@@ -4,8 +4,8 @@ The model's outputs are then the vectors before that layer. Nothing but the loss
 """
 
 import threading
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -22,6 +22,8 @@ from keras_pe.training.loss import TokenCrossEntropy
 #: With fewer tokens, the logits are too small to matter.
 MIN_VOCABULARY = 4000
 _LOSSES = TokenCrossEntropy, keras.losses.SparseCategoricalCrossentropy
+_LIBRARIES = "keras", "keras_pe", "tensorflow", "torch", "builtins"
+_READERS = "call", "__call__", "compute_loss", "compute_metrics", "train_step", "test_step"
 
 
 class _Step(threading.local):
@@ -35,20 +37,14 @@ def is_fused(model: Any) -> bool:
     return _STEP.model is model
 
 
-def fusing_loss(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `train_step` or `test_step`."""
-
-    @wraps(step)
-    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _can_fuse(model):
-            return step(model, *args, **kwargs)
-        outer, _STEP.model = _STEP.model, model
-        try:
-            return step(model, *args, **kwargs)
-        finally:
-            _STEP.model = outer
-
-    return wrapper
+@contextmanager
+def fusing_loss(model: Any) -> Iterator[None]:
+    """The scope of a `train_step` or a `test_step`."""
+    outer, _STEP.model = _STEP.model, model if _can_fuse(model) else None
+    try:
+        yield
+    finally:
+        _STEP.model = outer
 
 
 def is_plain_loss(loss: Any, others: Any) -> bool:
@@ -61,9 +57,11 @@ def is_plain_loss(loss: Any, others: Any) -> bool:
 
 def _can_fuse(model: Any) -> bool:
     embedding = model.embedding
-    if not model._has_plain_loss or (model.jit_compile and not backend.COMPILES):
+    if not model._has_plain_loss or model.head is not None or type(embedding) is not TokenEmbedding:
         return False
-    if not model._reads_table or type(embedding) is not TokenEmbedding or probe.active():
+    # Eager JAX would compile the loop for each step, and `torch.compile` is left to itself.
+    is_compiled = bool(model.jit_compile and not model.run_eagerly)
+    if backend.NAME != "tensorflow" and is_compiled != backend.COMPILES:
         return False
     table = embedding.table
     changes = table.reverse_dtype, table.logit_soft_cap, embedding.activity_regularizer
@@ -72,10 +70,17 @@ def _can_fuse(model: Any) -> bool:
         and table.compute_dtype == embedding.compute_dtype == "float32"
         and is_plain(table)
         and all(change is None for change in changes)
-        and not model._overrides("call", "__call__", "compute_loss", "compute_metrics")
-        and not distribution.is_distributed(model)
+        and not any(map(_is_customized, (model, embedding, model._loss_scorer)))
+        and not (probe.active() or backend.has_autocast() or distribution.is_distributed(model))
         and backend.on_cpu(ops.zeros(()))
     )
+
+
+def _is_customized(part: Any) -> bool:
+    """Whether a subclass, a mixin, an assigned method or a torch hook could read the logits."""
+    foreign = [c for c in type(part).__mro__ if c.__module__.partition(".")[0] not in _LIBRARIES]
+    has_own = any(name in vars(owner) for owner in (part, *foreign) for name in _READERS)
+    return has_own or bool(getattr(part, "_forward_hooks", None))
 
 
 def fused_loss(

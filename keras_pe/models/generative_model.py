@@ -56,10 +56,6 @@ class GenerativeModel(TransformerModel):
         return embedding(hidden, reverse=True) if head is None else head(hidden)
 
     @property
-    def _reads_table(self) -> bool:  # type: ignore[override]
-        return self.head is None
-
-    @property
     def decoder(self) -> TransformerStack:
         return self._parts.sides[-1].stack
 

@@ -55,8 +55,6 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
     _optional_inputs: tuple[str, ...] = OPTIONAL_INPUTS
     #: Whether the head reads one vector for each row.
     _pools = False
-    #: Whether the outputs are logits that are read off the token table.
-    _reads_table = False
 
     fit = _taking_data(keras.Model.fit)
     evaluate = _taking_data(keras.Model.evaluate)
@@ -64,8 +62,15 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
     train_on_batch = _taking_data(keras.Model.train_on_batch)
     test_on_batch = _taking_data(keras.Model.test_on_batch)
     predict_on_batch = _taking_data(keras.Model.predict_on_batch)
-    train_step = distribution.numbering_rows(fusing_loss(keras.Model.train_step))
-    test_step = fusing_loss(keras.Model.test_step)
+
+    @distribution.numbering_rows
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        with fusing_loss(self):
+            return super().train_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with fusing_loss(self):
+            return super().test_step(*args, **kwargs)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -212,13 +217,15 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
         return named
 
     def quantize(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras, which collects garbage after each layer. Here that is done once."""
+        """As in Keras, which collects garbage after each layer. Here that skips older objects."""
         if gc.get_freeze_count():  # The program has frozen objects itself.
             return super().quantize(*args, **kwargs)
 
-        def freeze(*_: Any) -> None:
-            gc.freeze()  # Before each collection, since Keras may import TensorFlow on the way.
+        def freeze(phase: str, details: dict[str, int]) -> None:
+            if (phase, details["generation"]) == ("stop", 2):
+                gc.freeze()  # Again, since Keras may import TensorFlow on the way.
 
+        gc.freeze()
         gc.callbacks.append(freeze)
         try:
             return super().quantize(*args, **kwargs)

@@ -8,8 +8,10 @@ from keras_pe import backend
 from keras_pe.backend import Tensor
 from keras_pe.layers.checks import lookup
 
-#: The most rows of logits at a time. Fewer make slow products, and more leave the CPU's cache.
+#: Rows of logits at a time. Fewer make slow products, and more leave the CPU's cache.
 PART_ROWS = 512
+#: A very large batch has larger parts, since each part copies the gradient of all the vectors.
+_MOST_PARTS = 32
 
 
 def summed_cross_entropy(
@@ -59,7 +61,7 @@ def _in_parts(*inputs: Tensor, trained: tuple[bool, bool]) -> tuple[Tensor, Tens
     """The loss, and the gradients of its log-sum-exps, made while each part's logits exist."""
     vectors, table, chosen, weights = inputs
     rows = ops.shape(vectors)[0]
-    count = (rows + PART_ROWS - 1) // PART_ROWS
+    count = backend.smaller((rows + PART_ROWS - 1) // PART_ROWS, _MOST_PARTS)
     size = (rows + count - 1) // count
     # Rows of weight zero fill up the last part.
     slots = backend.arange(count * size)

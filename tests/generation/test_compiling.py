@@ -1,5 +1,6 @@
 """What JAX and TensorFlow compile: which sizes, how many blocks, and whether with XLA."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from keras_pe.generation import generator, loop, runner, shared_blocks
 from keras_pe.generation.sizes import Size, Sizes
 from tests import reference
 from tests.generation.tools import check_greedy, check_scores, fed, real, varied
-from tests.helpers import BACKEND, close
+from tests.helpers import BACKEND, close, randomize
 
 compiles = pytest.mark.skipif(not backend.COMPILES, reason="torch runs the loop eagerly")
 PROMPTS = np.array([[3, 4, 5, 6, 7], [11, 9, 8, 3, 5]])
@@ -96,7 +97,7 @@ def test_dropping_finished_rows_changes_no_result(spared, options, monkeypatch):
     monkeypatch.setattr(runner, "FEWEST_SPARED", spared)
     model, kept, take_rows = varied(pe.models.Seq2SeqTransformer, num_layers=2), [], loop.take_rows
     for module in (loop, runner):
-        monkeypatch.setattr(module, "take_rows", lambda *a: kept.append(a[1]) or take_rows(*a))
+        monkeypatch.setattr(module, "take_rows", lambda *a: kept.append(a[0]) or take_rows(*a))
     sources, limits = np.random.default_rng(0).integers(3, 12, (8, 5)), [2, 9, 3, 1, 3, 14, 2, 3]
     options = {**options, "end_token_id": None, "return_scores": True}
     tokens, scores = model.generate(sources, limits, **options)
@@ -106,3 +107,25 @@ def test_dropping_finished_rows_changes_no_result(spared, options, monkeypatch):
     assert kept and all(rows.shape[0] <= 2 for rows in kept)
     assert new_tokens.tolist() == tokens.tolist()
     close(new_scores, scores)
+
+
+def test_dropping_rows_keeps_nested_masks_and_shared_context(monkeypatch):
+    embed, block = keras.layers.Embedding(12, 8, mask_zero=True), pe.layers.TransformerDecoder(8, 2)
+    ids = keras.Input((None,), dtype="int32")
+    model = randomize(keras.Model(ids, block(embed(ids), embed(ids))), scale=0.7)
+
+    def step(token_ids, cache, named):
+        return block.decode(embed(token_ids), cache, named["source"]) @ named["table"]
+
+    def encode(sources, _):
+        return {"source": embed(sources), "table": keras.ops.transpose(embed.embeddings)}
+
+    monkeypatch.setattr("keras_pe.generation.sizes._WORTH_COMPILING", -1)
+    own = pe.generation.Generator(model, step, encode=encode, end_token_id=None, from_logits=True)
+    sources = np.array([[3, 4, 5, 6], [7, 0, 0, 0], [8, 9, 3, 0], [5, 5, 4, 4]])
+    tokens, scores = own.generate([[1]] * 4, sources, [1, 6, 1, 1], return_scores=True)
+    logits = (
+        block(embed(fed([[1]], tokens[1:2])), embed(sources[1:2, :1]))
+        @ encode(sources, None)["table"]
+    )
+    check_scores(logits, tokens[1:2], scores[1:2])

@@ -1,5 +1,7 @@
 """A loss that is fused with the output layer gives what the loss of whole logits gives."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import keras_pe as pe
 from keras_pe.models import fusing, scoring, unpadding
 from keras_pe.training import fused_loss
-from tests.helpers import SIZE, array, close, once, randomize
+from tests.helpers import BACKEND, SIZE, array, close, once, randomize
 from tests.models.test_unpadding import IDS, PAIRS, padded
 
 LABELS = np.where(padded(6) == 7, -100, padded(5))
@@ -56,6 +58,7 @@ def test_the_same_results(kind, options, loss, change, jit, fused, monkeypatch):
     model = randomize(getattr(pe.models, kind)(**SIZE, dropout=0.0, **options))
     if change:
         change(model)
+    jit = jit or BACKEND == "jax"
     x, weights = IDS, np.random.default_rng(0).uniform(size=IDS.shape)
     if kind == "Seq2SeqTransformer":
         monkeypatch.setattr(unpadding, "MIN_SAVING", 1)
@@ -85,10 +88,43 @@ class OwnCall(pe.models.CausalLM):
         return 2 * super().call(inputs, training)
 
 
+class OwnLoss(keras.Model):
+    def compute_loss(self, x, y, y_pred, *args, **kwargs):
+        return keras.ops.mean(y_pred**2)
+
+
+class Mixed(pe.models.CausalLM, OwnLoss):
+    pass
+
+
+def assigned(**options):
+    model = pe.models.CausalLM(**options)
+    model.compute_loss = partial(OwnLoss.compute_loss, model)
+    return model
+
+
+def hooked(**options):
+    model = pe.models.CausalLM(**options)
+    model.embedding.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.once
+def test_autocast_is_not_fused(fused):
+    model = pe.models.CausalLM(**SIZE)
+    model.compile("sgd")
+    with pytest.importorskip("torch").autocast("cpu"):
+        assert np.isfinite(model.train_on_batch(IDS, IDS))
+    assert not fused
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     "kind, options, compiled",
     [
+        (Mixed, {}, {}),
+        (assigned, {}, {}),
+        (hooked, {}, {}),
         (OwnCall, {}, {}),
         (pe.models.CausalLM, {"head": keras.layers.Dense(12)}, {}),
         (pe.models.CausalLM, {"dtype": "mixed_bfloat16"}, {}),
