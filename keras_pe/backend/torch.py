@@ -26,6 +26,7 @@ from keras_pe.backend.tensors import Shape, Tensor
 from keras_pe.backend.torch_calls import in_generation
 
 compile_function = torch_calls.compile_function
+has_autocast = autograd.has_autocast
 once_per_call = torch_calls.once_per_call
 once_per_step = torch_calls.once_per_step
 linear = torch_products.linear
@@ -66,10 +67,6 @@ def is_off_device(x: Any) -> bool:
     if not isinstance(x, torch.Tensor) or not x.is_cpu or autograd.is_tracing():
         return False
     return not ops.convert_to_tensor(0).is_cpu
-
-
-def has_autocast() -> bool:
-    return torch.is_autocast_enabled("cpu")
 
 
 def is_inferring_shapes() -> bool:

@@ -33,9 +33,13 @@ def is_on_cuda(x: Tensor) -> bool:
     return x.is_cuda
 
 
+def has_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu")
+
+
 def is_plain_on_cpu(*tensors: Tensor | None) -> bool:
     """Whether all are in main memory, and no tracer, transform or autocast rewrites operations."""
-    if is_tracing() or is_transformed() or torch.is_autocast_enabled("cpu"):
+    if is_tracing() or is_transformed() or has_autocast():
         return False
     kinds = torch.Tensor, torch.nn.Parameter
     return all(x is None or (type(x) in kinds and x.is_cpu) for x in tensors)

@@ -19,6 +19,7 @@ from keras_pe.layers.checks import (
     exact_in_32_bits,
 )
 from keras_pe.layers.positions.resolve import resolve_positions
+from keras_pe.models.customizing import overrides
 from keras_pe.models.side import Side
 from keras_pe.models.unpadding import Planner
 
@@ -79,7 +80,7 @@ def _narrowed(name: Any, x: Any) -> Any:
 def _checking(model: Any, function: Callable[..., Any], labelled: bool) -> Callable[..., Any]:
     # A subclass with steps of its own may take any data, and change it on the way.
     steps = ("train_step", "test_step") if labelled else ("predict_step",)
-    if getattr(function, "checks_batches", False) or model._overrides("call", *steps):
+    if getattr(function, "checks_batches", False) or overrides(model, "call", *steps):
         return function
 
     planner = Planner(model, labelled)

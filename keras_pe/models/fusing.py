@@ -16,14 +16,13 @@ from keras_pe.backend import Tensor, distribution
 from keras_pe.layers import probe
 from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
 from keras_pe.layers.sublayers import is_plain
+from keras_pe.models.customizing import READERS, has_hooks, overrides
 from keras_pe.training.fused_loss import summed_cross_entropy
 from keras_pe.training.loss import TokenCrossEntropy
 
 #: With fewer tokens, the logits are too small to matter.
 MIN_VOCABULARY = 4000
 _LOSSES = TokenCrossEntropy, keras.losses.SparseCategoricalCrossentropy
-_LIBRARIES = "keras", "keras_pe", "tensorflow", "torch", "builtins"
-_READERS = "call", "__call__", "compute_loss", "compute_metrics", "train_step", "test_step"
 
 
 class _Step(threading.local):
@@ -65,22 +64,16 @@ def _can_fuse(model: Any) -> bool:
         return False
     table = embedding.table
     changes = table.reverse_dtype, table.logit_soft_cap, embedding.activity_regularizer
+    readers = model, embedding, model._loss_scorer
     return (
         embedding.input_dim >= MIN_VOCABULARY
         and table.compute_dtype == embedding.compute_dtype == "float32"
         and is_plain(table)
         and all(change is None for change in changes)
-        and not any(map(_is_customized, (model, embedding, model._loss_scorer)))
+        and not any(overrides(part, *READERS) or has_hooks(part) for part in readers)
         and not (probe.active() or backend.has_autocast() or distribution.is_distributed(model))
         and backend.on_cpu(ops.zeros(()))
     )
-
-
-def _is_customized(part: Any) -> bool:
-    """Whether a subclass, a mixin, an assigned method or a torch hook could read the logits."""
-    foreign = [c for c in type(part).__mro__ if c.__module__.partition(".")[0] not in _LIBRARIES]
-    has_own = any(name in vars(owner) for owner in (part, *foreign) for name in _READERS)
-    return has_own or bool(getattr(part, "_forward_hooks", None))
 
 
 def fused_loss(

@@ -13,6 +13,7 @@ from keras_pe.keras_compat.training import compiled_metrics, for_any_backend
 from keras_pe.layers.checks import ValueChecks, check_indices
 from keras_pe.layers.embeddings.pooling import gather_steps
 from keras_pe.layers.masks import both
+from keras_pe.models.customizing import overrides
 from keras_pe.models.fusing import fused_loss, is_fused, is_plain_loss
 from keras_pe.models.metrics import join_axes, update_metric
 from keras_pe.models.unpadding import PLAN
@@ -89,7 +90,7 @@ class ScoresLogits(Mixin):
         loss, count = distribution.share_of_loss(
             self, loss, ops.sum(terms) if is_mean else rows, is_mean
         )
-        if not self._overrides(*_STEPS):
+        if not overrides(self, *_STEPS):
             # Keras is about to log this loss with the weight `rows`, which makes `count` in all.
             reported = ops.stop_gradient(loss) * distribution.replicas()
             self.metrics[0].update_state(reported, count - rows)

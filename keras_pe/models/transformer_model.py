@@ -118,10 +118,6 @@ class TransformerModel(ChecksBatches, ScoresLogits, KeepsState, StoresWholeModel
         set_own_trainable(self, original.trainable)
         copy_attributes(original, self, clone)
 
-    def _overrides(self, *methods: str) -> bool:
-        """Whether a subclass has its own version of any of these."""
-        return any(getattr(type(self), m) is not getattr(TransformerModel, m) for m in methods)
-
     @property
     def embedding(self) -> keras.Layer:
         """That of the target, in a model that also reads a source."""

@@ -20,6 +20,7 @@ from keras_pe.layers.embeddings.masked_lm_head import MaskedLMHead
 from keras_pe.layers.embeddings.pooling import gather_steps
 from keras_pe.layers.embeddings.token_embedding import TokenEmbedding
 from keras_pe.layers.sublayers import layers_in
+from keras_pe.models.customizing import has_hooks, overrides
 from keras_pe.models.side import Side
 from keras_pe.training.packing import fill_rows
 
@@ -51,11 +52,12 @@ class Planner:
         self._labels_steps = labelled and not model._pools
         self._compiles = backend.COMPILES or model.jit_compile
         self._sizes: dict[Size, set[Size]] = defaultdict(set)  # By the size of the padded batch.
+        self._layers = list(layers_in(model))
         self._is_on = _can_pack(model) and (not self._labels_steps or model._scores_each_step)
 
     def with_plan(self, batch: Any, on_host: Any) -> Any:
         """`batch`, with a plan if that pays. `on_host` is the same batch as NumPy arrays."""
-        if not self._is_on:
+        if not self._is_on or any(map(has_hooks, self._layers)):
             return batch
         x, labels, _ = keras.utils.unpack_x_y_sample_weight(on_host)
         plan = self._plan(self._by_name(x), labels)
@@ -141,7 +143,8 @@ def packed_inputs(side: Side, named: dict[str, Any], steps: Tensor) -> dict[str,
 
 def _can_pack(model: Any) -> bool:
     """Whether no part of the model could tell packed rows from others."""
-    if distribution.is_distributed(model) or model._overrides("compute_loss", "compute_metrics"):
+    readers = "__call__", "compute_loss", "compute_metrics"
+    if distribution.is_distributed(model) or overrides(model, *readers):
         return False
     for side in model._parts.sides:
         stack, scheme = side.stack, side.stack.position

@@ -1,5 +1,7 @@
 """`fit`, `evaluate` and `predict` give the same whether or not they skip the padding."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -106,6 +108,31 @@ def test_what_could_tell_gets_the_padded_rows(options, scorers, plans):
     model.compile("sgd", **scorers)
     assert np.isfinite(model.train_on_batch(IDS, IDS)).all()
     assert not any(plans)
+
+
+class Spy(keras.Model):
+    def compute_loss(self, x, y, y_pred, *args, **kwargs):
+        self.shapes.append(y_pred.shape)
+        return ops.mean(y_pred)
+
+
+class Mixed(pe.models.CausalLM, Spy):
+    pass
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("how", ["mixin", "assignment", "hook"])
+def test_code_inside_the_model_sees_the_padded_rows(how, plans):
+    model, shapes = (Mixed if how == "mixin" else pe.models.CausalLM)(**SIZE), []
+    object.__setattr__(model, "shapes", shapes)
+    model.compile("sgd")
+    if how == "assignment":
+        model.compute_loss = partial(Spy.compute_loss, model)
+    if how == "hook":
+        model.test_on_batch(IDS, IDS)
+        model.decoder.blocks[0].register_forward_hook(lambda *call: shapes.append(call[-1].shape))
+    model.test_on_batch(IDS, IDS)
+    assert {tuple(shape[:2]) for shape in shapes} == {IDS.shape}
 
 
 @pytest.mark.once
