@@ -6,7 +6,8 @@ nothing is copied per beam and the cache is never reordered.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -23,7 +24,7 @@ from keras_pe.layers.attention.cache import DecodingCache, KeyValueCache, Pair
 from keras_pe.layers.positions.resolve import resolve_positions
 from keras_pe.training.loss import as_logits
 
-#: How many times smaller the second batch of `run_shrinking` is.
+#: How many times smaller the batch is in the second stage of `run_in_stages`.
 SHRINKAGE = 4
 
 
@@ -59,6 +60,10 @@ class State(NamedTuple):
         """The finished tokens and scores, best first, and which rows failed."""
         return *self.search.finished, self.failed
 
+    @property
+    def rows_left(self) -> Tensor:
+        return ops.sum(ops.cast(~self.search.done, "int32"))
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -84,22 +89,37 @@ class Loop:
         """The `results` of the state in which all rows are done."""
         return self._until(0, request, *self.start(request)).results
 
-    def run_shrinking(self, request: Request) -> tuple[Tensor, ...]:
-        """As `run`, but the last rows go on in a smaller batch. That takes longer to compile."""
-        (prefill, state), few = self.start(request), request.limits.shape[0] // SHRINKAGE
-        state = self._until(few, request, prefill, state)
-        rows = ops.argsort(ops.cast(state.search.done, "int32"))[:few]
-        rest = self._until(0, *take_rows(rows, request, prefill, state))
-        pairs = zip(state.results, rest.results, strict=True)
-        return tuple(ops.scatter_update(whole, rows[:, None], part) for whole, part in pairs)
+    def run_in_stages(self, request: Request) -> tuple[Tensor, ...]:
+        """As `run`. It takes longer to compile, and is quicker if most rows end early.
+
+        All rows start with half of the cache. Those that outlast it, or outlast most other rows,
+        then go on a few at a time.
+        """
+        rows, steps = request.uniforms.shape
+        loop, few, half = replace(self, grows=True), rows // SHRINKAGE, steps // 2
+        prefill, state = loop.start(request)
+        state = loop._until(few, request, prefill, loop.grow(state, half))
+        order = ops.argsort(ops.cast(state.search.done, "int32"))
+
+        def finish_group(progress: Any) -> Any:
+            first, results = progress
+            group = backend.take(order, first + backend.arange(few), axis=0)
+            *given, begun = take_rows(group, request, prefill, state)
+            ended = loop._until(0, *given, loop.grow(begun, steps - half))
+            pairs = zip(results, ended.results, strict=True)
+            return first + few, tuple(ops.scatter_update(x, group[:, None], y) for x, y in pairs)
+
+        progress = ops.convert_to_tensor(0, "int32"), state.results
+        return backend.while_loop(lambda p: p[0] < state.rows_left, finish_group, progress)[1]
 
     def _until(self, left: int, request: Request, prefill: Prefill, state: State) -> State:
-        """Advances until at most so many rows are `left`."""
-        return backend.while_loop(
-            lambda state: ops.sum(ops.cast(~state.search.done, "int32")) > left,
-            lambda state: self.advance(request, prefill, state),
-            state,
-        )
+        """Advances until at most so many rows are `left`, or a cache that grows is full."""
+
+        def goes_on(state: State) -> Tensor:
+            has_rows = state.rows_left > left
+            return has_rows & (state.next_slot < state.visible.shape[2]) if self.grows else has_rows
+
+        return backend.while_loop(goes_on, partial(self.advance, request, prefill), state)
 
     def start(self, request: Request) -> tuple[Prefill, State]:
         """Reads source and prompt in one pass each.

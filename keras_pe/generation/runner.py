@@ -20,6 +20,10 @@ from keras_pe.generation.sizes import Size, Sizes, Waste, rounded
 FEWEST_SPARED = 5
 #: A cache that grows in stages has room for this many steps at first, and then doubles.
 FIRST_STAGE = 256
+#: The time of a step in each stage of `run_in_stages`, over that of a step of `run`.
+_HALF_CACHE_COST, _GROUP_COST = 0.85, 0.5
+#: A decoded token of a small model takes this many times as long as its weights suggest.
+_DECODED_TOKEN_COST = 4
 
 type Run = Callable[[Request], Any]
 
@@ -35,18 +39,16 @@ class Runner:
 
     def __init__(self, loop: Loop, model: keras.Layer, on_cpu: bool, xla: bool) -> None:
         #: On a CPU, finished rows cost time. They are dropped once that is worth compiling for.
-        self._drops_rows = compiles_for_cpu = (
-            backend.COMPILES and on_cpu and keras.distribution.distribution() is None
-        )
+        self._drops_rows = backend.COMPILES and on_cpu and keras.distribution.distribution() is None
         blocks = None
-        if compiles_for_cpu and xla:
+        if self._drops_rows and xla:
             blocks = SharedBlocks(model)
             blocks = blocks if blocks.spared >= FEWEST_SPARED else None
         self._loop, self._is_whole = loop, backend.COMPILES and blocks is None
         static = backend.COMPILES or not on_cpu
         self._stepped = replace(loop, static=static, grows=static, run_block=blocks)
         compiled = partial(backend.compile_function, variables=model.variables, xla=xla)
-        self._run, self._run_shrinking = compiled(loop.run), compiled(loop.run_shrinking)
+        self._run, self._run_in_stages = compiled(loop.run), compiled(loop.run_in_stages)
         self._start = compiled(self._stepped.start, in_parts=blocks is not None)
         self._advance = compiled(self._stepped.advance, in_parts=blocks is not None)
         weights = sum(math.prod(weight.shape) for weight in model.weights)
@@ -56,7 +58,7 @@ class Runner:
     def results(self, scheduler: Scheduler) -> Iterable[Result]:
         if self._is_whole:
             threads = backend.gains_from_threads()
-            whole = partial(self._whole_results, self._run(), self._run_shrinking())
+            whole = partial(self._whole_results, self._run(), self._run_in_stages())
             return scheduler.run_batches(whole, self._whole_sizes.fit, threads)
         if not self._stepped.static:
             return backend.compile_function(scheduler.run_eagerly, [])()(self._loop)
@@ -121,15 +123,23 @@ class Runner:
                 whole[rows] = backend.to_numpy(part)
         return results
 
-    def _whole_results(self, run: Run, run_shrinking: Run, request: Request) -> Any:
-        rows = request.limits.shape[0]
-        size, few = (rows, _lengths(request)), rows // SHRINKAGE
-        outputs = (run_shrinking if self._waste.outweighs(size) else run)(request)
+    def _whole_results(self, run: Run, run_in_stages: Run, request: Request) -> Any:
+        rows, steps = request.uniforms.shape
+        size = rows, _lengths(request)
+        outputs = (run_in_stages if self._waste.outweighs(size) else run)(request)
         results = list(map(backend.to_numpy, outputs))
-        if self._drops_rows and few:
-            steps = np.sort((results[0] >= 0).sum(2).max(1))
-            self._waste.add(size, (rows - few) * int(steps[-1] - steps[-few - 1]))
+        if self._drops_rows and rows >= SHRINKAGE:
+            self._waste.add(size, _saved_by_stages((results[0] >= 0).sum(2).max(1), steps))
         return results
+
+
+def _saved_by_stages(lengths: np.ndarray, steps: int) -> int:
+    """About what `run_in_stages` saves on rows of these lengths, in tokens. It can be negative."""
+    few, longest = len(lengths) // SHRINKAGE, lengths.max()
+    first_stage = min(np.sort(lengths)[-few - 1], steps // 2)
+    groups = math.ceil((lengths > first_stage).sum() / few)
+    staged = first_stage * _HALF_CACHE_COST + groups * (longest - first_stage) * _GROUP_COST
+    return int((longest - staged) * len(lengths) * _DECODED_TOKEN_COST)
 
 
 def _lengths(request: Request) -> tuple[Any, ...]:

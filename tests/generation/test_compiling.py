@@ -46,6 +46,12 @@ def test_a_size_that_keeps_coming_back_is_compiled():
     assert (lengths[0], lengths[-1]) == (1024, 640)
 
 
+@pytest.mark.once
+def test_stages_count_as_a_saving_only_if_most_rows_end_early():
+    assert runner._saved_by_stages(np.array([5, 6, 7, 7, 8, 9, 12, 30]), 32) > 0
+    assert runner._saved_by_stages(np.full(8, 32), 32) < 0
+
+
 @compiles
 def test_blocks_that_are_alike_are_traced_once_and_the_cache_grows(traced_blocks, monkeypatch):
     monkeypatch.setattr(runner, "FIRST_STAGE", 2)
@@ -98,13 +104,13 @@ def test_dropping_finished_rows_changes_no_result(spared, options, monkeypatch):
     model, kept, take_rows = varied(pe.models.Seq2SeqTransformer, num_layers=2), [], loop.take_rows
     for module in (loop, runner):
         monkeypatch.setattr(module, "take_rows", lambda *a: kept.append(a[0]) or take_rows(*a))
-    sources, limits = np.random.default_rng(0).integers(3, 12, (8, 5)), [2, 9, 3, 1, 3, 14, 2, 3]
-    options = {**options, "end_token_id": None, "return_scores": True}
+    sources, limits = np.random.default_rng(0).integers(3, 12, (8, 5)), [2, 9, 3, 1, 11, 16, 2, 3]
+    options = {**options, "prefix": [[4, 5], [6]] * 4, "end_token_id": None, "return_scores": True}
     tokens, scores = model.generate(sources, limits, **options)
     assert not kept  # So little waste is not worth compiling for.
-    monkeypatch.setattr("keras_pe.generation.sizes._WORTH_COMPILING", 0)
+    monkeypatch.setattr("keras_pe.generation.sizes._WORTH_COMPILING", -np.inf)
     new_tokens, new_scores = model.generate(sources, limits, **options)
-    assert kept and all(rows.shape[0] <= 2 for rows in kept)
+    assert kept and all(rows.shape[0] <= 4 for rows in kept)
     assert new_tokens.tolist() == tokens.tolist()
     close(new_scores, scores)
 
