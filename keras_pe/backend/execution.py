@@ -1,6 +1,7 @@
 """Eager and compiled execution: what can be read, on which device, and how to compile."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -77,6 +78,12 @@ def compile_function(
     own, and the caches in the last argument are spent.
     """
     return lambda: function
+
+
+@overridable
+def inference_mode() -> AbstractContextManager[Any]:
+    """Makes small eager operations quicker. What they make can never be differentiated through."""
+    return nullcontext()
 
 
 @overridable

@@ -26,6 +26,7 @@ from keras_pe.backend.tensors import Shape, Tensor
 from keras_pe.backend.torch_calls import in_generation
 
 compile_function = torch_calls.compile_function
+inference_mode = torch.inference_mode
 has_autocast = autograd.has_autocast
 once_per_call = torch_calls.once_per_call
 once_per_step = torch_calls.once_per_step

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from keras_pe.generation.loop import SHRINKAGE, Loop, Request, State, take_rows
 from keras_pe.generation.scheduler import Scheduler
 from keras_pe.generation.shared_blocks import SharedBlocks
 from keras_pe.generation.sizes import Size, Sizes, Waste, rounded
+from keras_pe.layers.sublayers import is_stock, layers_in
 
 #: Sharing compiled blocks costs a call from Python for each. It pays if it spares this many.
 FEWEST_SPARED = 5
@@ -51,6 +53,9 @@ class Runner:
         self._run, self._run_in_stages = compiled(loop.run), compiled(loop.run_in_stages)
         self._start = compiled(self._stepped.start, in_parts=blocks is not None)
         self._advance = compiled(self._stepped.advance, in_parts=blocks is not None)
+        code = loop.step, *map(type, layers_in(model))
+        #: A user's code may keep a tensor, such as a table of angles, and train with it later.
+        self._has_own_code = bool(loop.options.logits_processor) or not all(map(is_stock, code))
         weights = sum(math.prod(weight.shape) for weight in model.weights)
         self._whole_sizes, self._step_sizes = (Sizes(weights, loop.options.num_beams) for _ in "12")
         self._waste = Waste(weights * loop.options.num_beams)
@@ -61,7 +66,8 @@ class Runner:
             whole = partial(self._whole_results, self._run(), self._run_in_stages())
             return scheduler.run_batches(whole, self._whole_sizes.fit, threads)
         if not self._stepped.static:
-            return backend.compile_function(scheduler.run_eagerly, [])()(self._loop)
+            with nullcontext() if self._has_own_code else backend.inference_mode():
+                return backend.compile_function(scheduler.run_eagerly, [])()(self._loop)
         run = self._last_results
         # On torch, all steps then share what is made of the weights.
         run = run if backend.COMPILES else backend.compile_function(run, [])()

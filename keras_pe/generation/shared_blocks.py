@@ -11,7 +11,7 @@ from keras_pe.backend import Tensor
 from keras_pe.layers.attention.cache import DecodingCache, KeyValueCache
 from keras_pe.layers.blocks.decoder import TransformerDecoder
 from keras_pe.layers.positions.scheme import PositionScheme
-from keras_pe.layers.sublayers import layers_in
+from keras_pe.layers.sublayers import is_stock, layers_in
 
 #: What a block reads of a `DecodingCache`, other than its own keys and values.
 _STEP = ("positions", "key_positions", "order", "key_order", "prompt_mask", "visible")
@@ -72,8 +72,7 @@ def _kind(block: keras.Layer) -> Hashable:
 
 
 def _settings(layer: keras.Layer) -> Any:
-    is_stock = type(layer).__module__.startswith(("keras.", "keras_pe."))
-    if isinstance(layer, PositionScheme) or not is_stock or "call" in vars(layer):
+    if isinstance(layer, PositionScheme) or not is_stock(type(layer)) or "call" in vars(layer):
         return id(layer)
     plain = {
         name: value

@@ -35,6 +35,11 @@ def is_plain(layer: keras.Layer) -> bool:
     return not (layer.quantization_mode or has_lora(layer) or is_being_calibrated(layer))
 
 
+def is_stock(code: Any) -> bool:
+    """Whether Keras or keras_pe defines this class or function."""
+    return str(getattr(code, "__module__", "")).startswith(("keras.", "keras_pe."))
+
+
 def is_seed(variable: keras.Variable) -> bool:
     return variable.name == "seed_generator_state"
 

@@ -10,7 +10,7 @@ import keras_pe as pe
 from keras_pe import backend
 from keras_pe.generation import runner
 from tests.generation.tools import check_scores, fed, varied
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, SIZE
 
 PROMPTS = np.array([[3, 4, 5], [11, 9, 8]])
 only_torch = pytest.mark.skipif(BACKEND != "torch", reason="only torch has a choice of libraries")
@@ -65,6 +65,28 @@ def test_packed_int8_is_exact_and_follows_its_weights(transposed, monkeypatch):
         codes.assign(values if transposed else values.T)
         product = multiply(keras.ops.array(rows, "int8"), codes.value, transposed)
         np.testing.assert_array_equal(product, rows @ values.T)
+
+
+class KeepsItsScale(keras.layers.Dense):
+    scale = None
+
+    def call(self, x):
+        if self.scale is None:
+            self.scale = keras.ops.full((), 2.0)
+        return super().call(x) * self.scale
+
+
+@only_torch
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("position", ["sine", "rotary", "alibi", "relative"])
+def test_training_after_generating_on_torch(own, position):
+    head = KeepsItsScale(12) if own else None
+    model = pe.models.CausalLM(**SIZE, position=position, head=head)
+    if own:
+        head.scale = None
+    model.generate(PROMPTS, 3)
+    model.compile("sgd")
+    assert np.isfinite(model.train_on_batch(PROMPTS, PROMPTS))
 
 
 @pytest.mark.once
