@@ -1,7 +1,10 @@
 """torch's attention kernels. `backend/attention.py` says what the public functions do."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from keras_pe.backend import torch_autograd as autograd
 from keras_pe.backend import torch_random
@@ -13,6 +16,9 @@ from keras_pe.backend.pattern import (
     with_padding_feature,
 )
 from keras_pe.backend.tensors import Tensor
+
+#: cuDNN takes a bias only while that needs no gradient. Of these, the first always takes it.
+_BUT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
 def fused_attention(
@@ -65,7 +71,11 @@ def dense_attention(
         mask = mask.expand(*mask.shape[:3], keys.shape[2]).contiguous()
         if bias is None:  # cuDNN gives NaN for a query that sees no key.
             mask = mask | ~mask.any(3, keepdim=True)
-    return _run(queries, keys, values, mask, rate, False, queries.shape[3] ** -0.5)
+    # Kernels drop different weights for one seed. So a pass without gradients, such as the first
+    # of a reentrant checkpoint, must not take another kernel than a pass with them.
+    is_pinned = bias is not None and rate and not autograd.is_tracing()
+    with sdpa_kernel(_BUT_CUDNN) if is_pinned else nullcontext():
+        return _run(queries, keys, values, mask, rate, False, queries.shape[3] ** -0.5)
 
 
 def _run(

@@ -125,6 +125,23 @@ def test_the_kernels_dropout_follows_the_seed_in_both_passes(monkeypatch, scheme
     assert given and (scheme is None) == (given[0] is None)
 
 
+def test_dropout_with_a_bias_takes_the_same_kernel_without_gradients(monkeypatch):
+    pretend_cuda(monkeypatch)
+    offers_cudnn = []
+
+    def kernel(queries, *_, **__):
+        offers_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return queries
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", kernel)
+    layer, x = layers.MultiHeadAttention(2, 8, dropout=0.5, position="relative"), normal(1, 9, 16)
+    built(layer, x.shape, x.shape)
+    for with_gradients in (False, True):
+        with torch.set_grad_enabled(with_gradients):
+            layer(x, x, training=True)
+    assert offers_cudnn == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_training_call_reads_nothing_back_after_the_first(monkeypatch):
     pretend_cuda(monkeypatch)
     block = built(layers.TransformerDecoder(16, 2, dropout=0.1), (3, 71, 16))
