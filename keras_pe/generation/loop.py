@@ -104,8 +104,8 @@ class Loop:
         def finish_group(progress: Any) -> Any:
             first, results = progress
             group = backend.take(order, first + backend.arange(few), axis=0)
-            *given, begun = take_rows(group, request, prefill, state)
-            ended = loop._until(0, *given, loop.grow(begun, steps - half))
+            its_request, its_prefill, begun = take_rows(group, request, prefill, state)
+            ended = loop._until(0, its_request, its_prefill, loop.grow(begun, steps - half))
             pairs = zip(results, ended.results, strict=True)
             return first + few, tuple(ops.scatter_update(x, group[:, None], y) for x, y in pairs)
 

@@ -41,6 +41,8 @@ def summed_cross_entropy(
     if smoothing:
         targets = targets * (1 - smoothing) + ops.mean(table, axis=0) * smoothing
     chosen = ops.sum(vectors * targets, axis=1)
+    if vectors.shape[0] == 0:
+        return ops.sum(chosen)
 
     @ops.custom_gradient
     def total(vectors: Tensor, table: Tensor, chosen: Tensor) -> Any:

@@ -83,6 +83,11 @@ def test_large_logits_against_float64(monkeypatch):
     np.testing.assert_allclose(array(total), losses @ weights, rtol=1e-5)
 
 
+def test_no_rows_give_no_loss():
+    vectors, table, labels = (keras.ops.ones(shape) for shape in ((0, 8), (30, 8), (0,)))
+    assert fused_loss.summed_cross_entropy(vectors, table, labels, labels, 0.1, (True, True)) == 0
+
+
 class OwnCall(pe.models.CausalLM):
     def call(self, inputs, training=None):
         return 2 * super().call(inputs, training)
