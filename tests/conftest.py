@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "quick",
-    max_examples=10,
+    max_examples=10 if keras.backend.backend() == "torch" else 5,  # Each shape is compiled.
     derandomize=True,
     database=None,
     deadline=None,

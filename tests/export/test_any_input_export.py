@@ -7,8 +7,8 @@ import pytest
 import keras_pe as pe
 from tests.export.tools import check_same_search, on_tensorflow
 from tests.generation.tools import varied
-from tests.helpers import BACKEND, SIZE, close, normal, randomize
-from tests.models.fronts import FRONTS, fields, frames
+from tests.helpers import BACKEND, SIZE, close, normal, once, randomize
+from tests.models.fronts import FRONTS, fields, frames, pixels
 
 TARGET = np.array([[1, 5, 6], [1, 8, 2], [1, 9, 4], [1, 3, 3]], "int32")
 
@@ -27,7 +27,7 @@ def test_a_classifier_through_model_export(make, tmp_path):
     check_export(randomize(pe.models.SequenceClassifier(**size, embedding=front)), data, tmp_path)
 
 
-@pytest.mark.parametrize("make", [frames, fields])
+@pytest.mark.parametrize("make", [once(frames), fields])
 def test_sequence_to_sequence_through_model_export(make, tmp_path):
     front, data = make()
     model = varied(pe.models.Seq2SeqTransformer, source_embedding=front)
@@ -60,7 +60,7 @@ def check_export(model, inputs, folder):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("make", FRONTS)
+@pytest.mark.parametrize("make", [pixels, fields])
 def test_the_exported_generator(make, tmp_path, monkeypatch):
     import onnxruntime
     import tensorflow as tf

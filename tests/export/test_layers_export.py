@@ -66,7 +66,8 @@ def check(model, format, samples, tmp_path):
         axes = {i: torch.export.Dim.DYNAMIC for i, size in enumerate(shape) if size is None}
         options["dynamic_shapes"] = [(keras.tree.map_structure(lambda _: axes, samples[0]),)]
     path = tmp_path / FILES[format]
-    expected = [model.predict(x, verbose=0) for x in samples]
+    # Eager calls are the quicker way on TensorFlow, and one compiled call on JAX.
+    expected = [model.predict(x, verbose=0) if BACKEND == "jax" else model(x) for x in samples]
     model(
         keras.tree.map_structure(lambda x: keras.Input(x.shape[1:], dtype="int32"), samples[0])
     )  # Keras wants a call before ONNX export.
@@ -81,6 +82,13 @@ np.savez(sys.argv[3], *map(run, np.load(sys.argv[2], allow_pickle=True)[0]))
     python(program, path, tmp_path / "inputs.npy", tmp_path / "out.npz", without=["keras_pe"])
     for output, right in zip(np.load(tmp_path / "out.npz").values(), expected, strict=True):
         close(output, right, 2e-4)
+
+
+@pytest.fixture
+def one_loop(format, monkeypatch):
+    """Converting the loop for long rows takes most of the time. LiteRT converts the same graph."""
+    if (BACKEND, format) == ("tensorflow", "tf_saved_model"):
+        monkeypatch.setattr("keras_pe.layers.attention.kernel._has_open_length", lambda *_: False)
 
 
 def every_scheme():
@@ -105,7 +113,7 @@ def every_scheme():
 
 
 @pytest.mark.parametrize("format", FORMATS[BACKEND])
-def test_a_model_with_every_scheme(format, tmp_path):
+def test_a_model_with_every_scheme(format, tmp_path, one_loop):
     check(every_scheme(), format, [padded_ids(3, 7), padded_ids(1, 21)], tmp_path)
 
 
@@ -130,12 +138,12 @@ def the_other_layers():
 
 
 @pytest.mark.parametrize("format", FORMATS[BACKEND])
-def test_a_model_with_the_other_layers(format, tmp_path):
+def test_a_model_with_the_other_layers(format, tmp_path, one_loop):
     check(the_other_layers(), format, [padded_ids(3, 7), padded_ids(1, 21)], tmp_path)
 
 
 @pytest.mark.parametrize("format", FORMATS[BACKEND])
-def test_grids_of_any_size_and_timestamps(format, tmp_path):
+def test_grids_of_any_size_and_timestamps(format, tmp_path, one_loop):
     is_open = (BACKEND, format) != ("jax", "onnx")  # jax2onnx cannot join two open axes.
     ids = keras.Input((None, None) if is_open else (2, 4), dtype="int32")
     x = keras.layers.Embedding(12, 8)(ids)

@@ -10,7 +10,7 @@ from keras_pe.generation import candidates, scheduler
 from keras_pe.generation.loop import Loop
 from tests import reference
 from tests.generation.tools import markov, real, varied
-from tests.helpers import BACKEND, SCHEMES, SIZE, array, close, normal, randomize
+from tests.helpers import BACKEND, SIZE, array, close, normal, once, randomize
 
 ROWS = [[5, 6, 7, 8], [9], [3, 4]]
 LEFT, RIGHT = (keras.utils.pad_sequences(ROWS, padding=side) for side in ("pre", "post"))
@@ -26,7 +26,9 @@ def translator():
     return varied(pe.models.Seq2SeqTransformer)
 
 
-@pytest.mark.parametrize("position", SCHEMES)
+@pytest.mark.parametrize(
+    "position", ["learned", "rotary", "relative", *map(once, ["sine", "alibi", None])]
+)
 def test_every_scheme_gives_teacher_forced_scores(position):
     translator = varied(pe.models.Seq2SeqTransformer, position=position, max_length=7)
     prefixes = [[4], [], [7, 7]]
@@ -63,7 +65,7 @@ def test_each_source_equals_its_solo_run(translator):
     assert together == [real(translator.generate([row], 6, num_beams=3))[0] for row in ROWS[:2]]
 
 
-@pytest.mark.parametrize("penalty", [0.0, 1.0])
+@pytest.mark.parametrize("penalty", [once(0.0), 1.0])
 def test_wide_beam_search_equals_exhaustive_search(penalty):
     model = varied(pe.models.CausalLM, vocabulary_size=5)
     everything = [

@@ -7,7 +7,7 @@ import pytest
 import keras_pe as pe
 from tests import reference
 from tests.generation.tools import check_scores, fed, varied
-from tests.helpers import SIZE, array, close, differ, randomize
+from tests.helpers import SIZE, array, close, differ, once, randomize
 from tests.models.fronts import FRONTS, LENGTHS, fields, frames, pixels
 
 TARGET = np.array([[1, 5, 6, 7, 2], [1, 8, 2, 0, 0], [1, 9, 4, 2, 0], [1, 3, 3, 3, 2]], "int32")
@@ -32,7 +32,7 @@ def train_and_reload(model, front, x, y, folder):
     return loaded
 
 
-@each_front
+@pytest.mark.parametrize("make", [frames, once(pixels), once(fields)])
 def test_sequence_to_sequence(make, tmp_path):
     front, data = make()
     model = varied(pe.models.Seq2SeqTransformer, source_embedding=front, dropout=0.0)
